@@ -1,0 +1,45 @@
+"""A KV cache for language-model inference.
+
+Whatever it hands back is what a cold run would give, or it refuses, changes nothing and says why.
+"""
+
+from kvcache.cache import Cache
+from kvcache.errors import (
+    CacheFullError,
+    CorruptDataError,
+    InvalidInputError,
+    KVCacheError,
+    RewindError,
+    UnsupportedError,
+)
+from kvcache.formats.codec import dequantize, quantize
+from kvcache.layers import Attention, Recurrent, Rope, Shared
+from kvcache.prefix.reuse import Reason, Reuse
+from kvcache.sequence import Sequence
+from kvcache.stats import PoolKind, PoolStats, Stats
+from kvcache.step import Step
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Attention",
+    "Cache",
+    "CacheFullError",
+    "CorruptDataError",
+    "InvalidInputError",
+    "KVCacheError",
+    "PoolKind",
+    "PoolStats",
+    "Reason",
+    "Recurrent",
+    "Reuse",
+    "RewindError",
+    "Rope",
+    "Sequence",
+    "Shared",
+    "Stats",
+    "Step",
+    "UnsupportedError",
+    "dequantize",
+    "quantize",
+]

@@ -1,0 +1,38 @@
+"""The errors. Each names its cause and the way out, and leaves every sequence as it was."""
+
+
+class KVCacheError(Exception):
+    """The base of every error that this library raises."""
+
+
+class InvalidInputError(KVCacheError, ValueError):
+    """An argument is wrong, or the call is not allowed in the object's present state."""
+
+
+class CacheFullError(KVCacheError):
+    """Live sequences hold the room that the call needs."""
+
+
+class RewindError(KVCacheError):
+    """The call needs rows or a state that the cache no longer has.
+
+    `nearest` is the greatest length below the refused one that `truncate` can reach.
+    """
+
+    def __init__(self, message: str, nearest: int = 0) -> None:
+        super().__init__(message)
+        self.nearest = nearest
+
+
+class UnsupportedError(KVCacheError):
+    """The call is well formed, but cannot be done exactly with these layers or settings."""
+
+
+class CorruptDataError(KVCacheError):
+    """Stored data, or the cache's own bookkeeping, is not what it must be."""
+
+
+def audit(holds: object, invariant: str) -> None:
+    """Raise unless an invariant holds. Unlike `assert`, this survives `python -O`."""
+    if not holds:
+        raise CorruptDataError(f"broken invariant: {invariant}. This is a bug in kvcache")

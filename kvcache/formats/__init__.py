@@ -1,0 +1,1 @@
+"""How rows are stored. A format is one class, and one entry in `table`."""

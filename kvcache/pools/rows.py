@@ -1,0 +1,71 @@
+"""One attention layer's packed keys and values, addressed by cell.
+
+They lie as [kv_heads, cells, row bytes], so that one head's rows of one sequence are read in a
+stream.
+"""
+
+import numpy as np
+
+from kvcache import memory
+from kvcache.arrays import Bytes, Floats, Ints
+from kvcache.formats.codec import decode, encode
+from kvcache.kernels.attention import Attender
+from kvcache.kernels.packed import RowType
+from kvcache.kernels.rope import rotate
+from kvcache.layers import rotated_dims, value_dim
+from kvcache.pools.layout import RowLayout
+
+_CELLS_AT_ONCE = 1024  # bounds the floats that moving keys unpacks
+
+
+class Rows:
+    def __init__(self, layout: RowLayout, size: int) -> None:
+        self.layout = layout
+        layer, k, v = layout.layer, layout.k, layout.v
+        self._dim, self._value_dim = layer.head_dim, value_dim(layer)
+        self._keys = self._values = memory.zeros(layer.kv_heads, size, k.row_bytes(self._dim))
+        if v:
+            self._values = memory.zeros(layer.kv_heads, size, v.row_bytes(self._value_dim))
+            value_type = RowType(v, self._value_dim)
+        else:  # the end of the key, from the start of a block
+            block, nbytes = k.blocking(self._dim)
+            skipped = (self._dim - self._value_dim) // block
+            value_type = RowType(k, self._dim - skipped * block, skipped * nbytes)
+        key_type = RowType(k, self._dim)
+        self.attender = Attender(self._keys, key_type, self._values, value_type, self._value_dim)
+
+    def write(self, cells: Ints, k: Floats, v: Floats | None) -> None:
+        """Store [tokens, kv_heads, dim]. Nothing changes if a value is refused."""
+        keys = encode(self.layout.k, k, "k")
+        if self.layout.v and v is not None:
+            self._values[:, cells] = encode(self.layout.v, v, "v").swapaxes(0, 1)
+        self._keys[:, cells] = keys.swapaxes(0, 1)
+
+    def read(self, cells: Ints) -> tuple[Floats, Floats]:
+        """The stored keys and values as [cells, kv_heads, dim]."""
+        k = decode(self.layout.k, self._keys.swapaxes(0, 1)[cells], self._dim)
+        if self.layout.v is None:
+            return k, k[..., -self._value_dim :].copy()
+        return k, decode(self.layout.v, self._values.swapaxes(0, 1)[cells], self._value_dim)
+
+    def copy(self, source: Ints, destination: Ints) -> None:
+        self._keys[:, destination] = self._keys[:, source]
+        if self.layout.v:
+            self._values[:, destination] = self._values[:, source]
+
+    def moved_keys(self, cells: Ints, deltas: Ints) -> Bytes:
+        """The first bytes of each key after a move: only the blocks that RoPE touches."""
+        layer, format = self.layout.layer, self.layout.k
+        block, nbytes = format.blocking(self._dim)
+        blocks = -(-rotated_dims(layer) // block)
+        moved = np.ascontiguousarray(self._keys[:, cells, : blocks * nbytes])
+        if layer.rope and blocks:
+            for start in range(0, len(cells), _CELLS_AT_ONCE):
+                part = slice(start, start + _CELLS_AT_ONCE)
+                keys = decode(format, moved[:, part], blocks * block)
+                rotate(keys, layer.rope, rotated_dims(layer), deltas[part])
+                moved[:, part] = encode(format, keys, "a moved key")
+        return moved
+
+    def replace_keys(self, cells: Ints, moved: Bytes) -> None:
+        self._keys[:, cells, : moved.shape[2]] = moved

@@ -1,0 +1,140 @@
+"""The one hash chain, which names every prefix of a sequence.
+
+A prefix is its tokens and its *marks*. A mark stands where something other than token ids starts
+to shape the rows: the salt and adapter at index 0, and each change of media or of the stride of
+the positions. Two prefixes with equal tokens and equal marks have the same rows.
+
+    digest(n) = SHA-256(digest(start of the block), the block's tokens up to n, its marks up to n)
+
+A digest is asked for by its length in tokens, never by a block number. So nothing can be filed
+under the wrong prefix by counting in blocks of another size.
+"""
+
+import copy
+import hashlib
+import struct
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from kvcache.arrays import Ints
+from kvcache.cells.buffer import Buffer
+
+Label: TypeAlias = str | bytes | int
+Mark: TypeAlias = tuple[int, bytes]
+"""An index, and what holds from that token on. Empty bytes mean plain text."""
+
+_ROOT = bytes(32)
+
+
+class Media(NamedTuple):
+    """The tokens `start .. stop - 1` stand for the content that `digest` names."""
+
+    start: int
+    stop: int
+    digest: Label
+
+
+def tagged(tag: bytes, value: Label | None) -> bytes:
+    """Bytes that no other tag, type or value gives, alone or joined with others."""
+    if value is None:
+        return b""
+    if isinstance(value, bytes):
+        data = b"b" + value
+    elif isinstance(value, str):
+        data = b"s" + value.encode("utf-8", "surrogatepass")
+    else:
+        data = b"i%x" % value
+    return tag + struct.pack("<Q", len(data)) + data
+
+
+def marks_for(media: Sequence[Media], positions: Ints | None) -> list[Mark]:
+    """The marks of a prompt. Its media are in order, and plain text follows it."""
+    strides = np.ones(1, np.int64)
+    if positions is not None:
+        strides = np.append(np.diff(positions, prepend=-1), 1)
+    edges = set(np.flatnonzero(np.diff(strides, prepend=1)).tolist())
+    edges.update(edge for item in media for edge in (item.start, item.stop))
+    marks = []
+    for index in sorted(edges):
+        stride = strides.item(min(index, len(strides) - 1))
+        context = tagged(b"P", None if stride == 1 else stride)
+        started = bisect_left(media, (index + 1,))
+        if started and index < (item := media[started - 1]).stop:
+            context += (
+                tagged(b"M", item.digest) + tagged(b"A", item.start) + tagged(b"Z", item.stop)
+            )
+        marks.append((index, context))
+    return marks
+
+
+class Chain:
+    """The digests of one sequence's prefixes. Each block is hashed once, when first needed."""
+
+    def __init__(self, tokens: Buffer, block_size: int, scope: bytes, marks: list[Mark]) -> None:
+        self.tokens = tokens
+        self._block_size = block_size
+        self._scope = scope
+        self._marks = marks
+        self._digests = [_ROOT]  # of 0, 1, 2, … whole blocks
+
+    def fork(self, tokens: Buffer) -> "Chain":
+        """The same chain, over a copy of its tokens."""
+        twin = copy.copy(self)
+        twin.tokens, twin._digests = tokens, self._digests.copy()
+        return twin
+
+    def truncate(self, length: int) -> None:
+        """Forget all from `length` on. What comes there next is plain text."""
+        del self._digests[length // self._block_size + 1 :]
+        self._marks = self._marks[: bisect_left(self._marks, (length,))]
+        if self._marks and self._marks[-1][1]:
+            self._marks.append((length, b""))
+
+    def marks(self, start: int, stop: int) -> list[Mark]:
+        """The marks of the tokens `start .. stop - 1`."""
+        marks = between(self._marks, start, stop)
+        if start == 0 < stop and self._scope:
+            own = marks.pop(0)[1] if marks and marks[0][0] == 0 else b""
+            marks.insert(0, (0, self._scope + own))
+        return marks
+
+    def digest(self, length: int) -> bytes:
+        """The name of the first `length >= 1` tokens."""
+        last = length - 1
+        return self.branch(last, self.tokens.values.item(last), self.marks(last, length))
+
+    def branch(self, length: int, token: int, marks: list[Mark]) -> bytes:
+        """The name of the first `length` tokens followed by another one, with its mark if any."""
+        block = length // self._block_size
+        self._hash_blocks(block)
+        start = block * self._block_size
+        tokens = self._token_bytes(start, length) + struct.pack("<I", token)
+        return _link(self._digests[block], tokens, self.marks(start, length) + marks)
+
+    def _hash_blocks(self, count: int) -> None:
+        size, done = self._block_size, len(self._digests) - 1
+        if done >= count:
+            return
+        data, digest = self._token_bytes(done * size, count * size), self._digests[-1]
+        marked: dict[int, list[Mark]] = {}
+        for mark in self.marks(done * size, count * size):
+            marked.setdefault(mark[0] // size - done, []).append(mark)
+        for block, at in enumerate(range(0, len(data), 4 * size)):
+            digest = _link(digest, data[at : at + 4 * size], marked.get(block))
+            self._digests.append(digest)
+
+    def _token_bytes(self, start: int, stop: int) -> bytes:
+        return self.tokens.values[start:stop].astype("<u4").tobytes()
+
+
+def between(marks: list[Mark], start: int, stop: int) -> list[Mark]:
+    return marks[bisect_left(marks, (start,)) : bisect_left(marks, (stop,))] if marks else []
+
+
+def _link(parent: bytes, tokens: bytes, marks: list[Mark] | None) -> bytes:
+    if marks:  # four bytes that no token id has end the tokens
+        tokens += b"\xff" * 4 + b"".join(tagged(b"I", at) + tagged(b"C", c) for at, c in marks)
+    return hashlib.sha256(parent + tokens).digest()

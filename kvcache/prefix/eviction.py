@@ -1,0 +1,76 @@
+"""Make room by shortening cached prefixes, from their ends and no more than is needed.
+
+The tree only ever gives up its own hold on a cell, so a live sequence loses nothing.
+"""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from kvcache.arrays import Ints
+from kvcache.cells.ledger import Ledger
+from kvcache.prefix.node import Node, Place
+from kvcache.prefix.tree import PrefixTree
+
+
+def free_cells(
+    tree: PrefixTree, ledger: Ledger, wanted: int, live: Iterable[tuple[Place, Ints]]
+) -> None:
+    """Evict until `wanted <= ledger.room` cells are free. `live` has each sequence's own cells."""
+
+    def idle_tail(leaf: Node, most: int) -> int:
+        tail = leaf.cells.values[-most:]
+        busy = ledger.refs[tail].nonzero()[0]
+        return len(tail) - 1 - busy.item(-1) if len(busy) else len(tail)
+
+    _shed(tree, wanted - ledger.free, idle_tail)
+    if ledger.free >= wanted:
+        return
+    # Whatever else is cached lies above cells in use. A sequence that computed a prefix again can
+    # lend the tree its own copy, so that nothing below is lost.
+    for place, own in live:
+        for node, stop in place.path():
+            idle = np.flatnonzero(ledger.refs[node.cells.values[: stop - node.start]] == 0)
+            ledger.drop(node.cells.values[idle])
+            node.cells.values[idle] = own[node.start + idle]
+            ledger.hold(node.cells.values[idle])
+        if ledger.free >= wanted:
+            return
+    # What remains was left behind by an edit.
+    forget(tree, lambda cells: (ledger.refs[cells] == 0) & (ledger.free < wanted))
+
+
+def forget(tree: PrefixTree, unwanted: Callable[[Ints], np.ndarray]) -> None:
+    """Cut each prefix at its first cell that `unwanted` picks. O(the whole tree)."""
+    for node in tree.nodes():
+        found = np.flatnonzero(unwanted(node.cells.values))
+        if len(found):
+            tree.cut(node, node.start + found.item(0))
+
+
+def bound(tree: PrefixTree, limit: int, needed: Iterable[Place]) -> None:
+    """With no cells to run out of, keep at most `limit` tokens beyond the `needed` prefixes."""
+    if tree.size <= limit:
+        return
+    floors: dict[Node, int] = {}
+    for place in needed:
+        for node, length in place.path():
+            seen = node in floors
+            floors[node] = max(length, floors.get(node, 0))
+            if seen:
+                break
+    excess = tree.size - sum(length - node.start for node, length in floors.items()) - limit
+    _shed(tree, excess, lambda leaf, most: min(most, leaf.stop - floors.get(leaf, leaf.start)))
+
+
+def _shed(tree: PrefixTree, count: int, spare: Callable[[Node, int], int]) -> None:
+    """Drop up to `count` tokens from the leaves. `spare` says how many a leaf can do without."""
+    skipped = 0
+    while count > 0 and skipped < len(tree.leaves):
+        leaf = tree.leaves.first()
+        if dropped := spare(leaf, count):
+            tree.cut(leaf, leaf.stop - dropped)
+            count, skipped = count - dropped, 0
+        else:
+            tree.leaves.touch(leaf)  # it is in use now, and need not be asked again soon
+            skipped += 1

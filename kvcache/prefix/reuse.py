@@ -1,0 +1,45 @@
+"""How much of a prompt was reused, and why not more."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Reason(StrEnum):
+    COMPLETE = "complete"
+    """All of the prompt but its last token."""
+    PARTIAL = "partial"
+    """All that matched."""
+    COLD = "cold"
+    """Nothing matched."""
+    STATE = "state"
+    """More matched, but a recurrent layer had no state at that length."""
+    WINDOW = "window"
+    """More matched, but a window or chunk layer no longer had its rows there."""
+    DISABLED = "disabled"
+    """Prefix caching is off."""
+
+
+@dataclass(frozen=True)
+class Reuse:
+    """`length` tokens were taken over, of the `matched` that equal a cached prefix."""
+
+    length: int
+    matched: int
+    reason: Reason
+
+    def __str__(self) -> str:
+        reused = f"Reused {self.length:,} token{'s' * (self.length != 1)}"
+        short = f"Reused {self.length:,} of the {self.matched:,} tokens that matched"
+        remedy = f"lower checkpoint_interval, or pass checkpoint_at=[{self.matched}]"
+        return {
+            Reason.COMPLETE: f"{reused}: all but the last, which is computed for its logits.",
+            Reason.PARTIAL: f"{reused}: all that matched. If more of this prompt was sent before, "
+            "a larger capacity would have kept it.",
+            Reason.COLD: "Reused nothing: no cached prefix has this start, salt and adapter. "
+            "If it was sent before, a larger capacity would have kept it.",
+            Reason.STATE: f"{short}: no recurrent state was kept at that length. "
+            f"To keep one, raise checkpoints, {remedy}.",
+            Reason.WINDOW: f"{short}: the window had moved on from there. "
+            f"To keep it, raise checkpoints or rewind, {remedy}.",
+            Reason.DISABLED: "Reused nothing: prefix_caching is False.",
+        }[self.reason]

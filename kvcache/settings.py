@@ -1,0 +1,46 @@
+"""The arguments of a `Cache`, checked."""
+
+from dataclasses import dataclass
+
+from kvcache import inputs
+from kvcache.errors import InvalidInputError
+from kvcache.formats.table import named
+from kvcache.kernels import threads
+
+
+@dataclass(frozen=True)
+class Settings:
+    """See `Cache` for what each means."""
+
+    capacity: int
+    k: str = "f16"
+    v: str = "f16"
+    sequences: int = 4
+    max_batch: int = 512
+    checkpoints: int = 8
+    checkpoint_interval: int | None = 2048
+    rewind: int = 16
+    block_size: int = 16
+    prefix_caching: bool = True
+    eviction: str = "lru"
+    tensors: bool = True
+    threads: int | None = None
+    model_id: str | None = None
+
+    def __post_init__(self) -> None:
+        checked: dict[str, object] = {"k": named(self.k).name, "v": named(self.v).name}
+        for name in ("capacity", "sequences", "max_batch", "block_size"):
+            checked[name] = inputs.integer(name, getattr(self, name), 1, 2**63)
+        for name in ("checkpoints", "rewind"):
+            checked[name] = inputs.integer(name, getattr(self, name), 0, inputs.MAX_ID)
+        for name, most in (("checkpoint_interval", 2**63), ("threads", threads.MOST)):
+            if getattr(self, name) is not None:
+                checked[name] = inputs.integer(name, getattr(self, name), 1, most)
+        for name in ("prefix_caching", "tensors"):
+            checked[name] = inputs.flag(name, getattr(self, name))
+        if self.eviction != "lru":
+            raise InvalidInputError(f"unknown eviction {self.eviction!r}; the only one is 'lru'")
+        if not isinstance(self.model_id, str | None):
+            raise InvalidInputError(f"model_id must be a string, not {self.model_id!r}")
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
