@@ -1,6 +1,7 @@
 """What stays cached for later prompts, and what gives way when live sequences need the room."""
 
 from collections.abc import Collection, Iterator, Mapping
+from functools import partial
 
 import numpy as np
 
@@ -97,7 +98,7 @@ class Retention:
         if ledger.free >= wanted:
             return
         if ledger is self.tree.ledger:
-            live = ((track.place, self._full_cells(track)) for track in self._live)
+            live = {track.place: partial(self._full_cells, track) for track in self._live}
             before = ledger.free
             eviction.free_cells(self.tree, ledger, wanted, live)
             self.evictions += ledger.free - before

@@ -3,44 +3,50 @@
 The tree only ever gives up its own hold on a cell, so a live sequence loses nothing.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
-from kvcache.arrays import Ints
+from kvcache.arrays import Ints, Mask
 from kvcache.cells.ledger import Ledger
 from kvcache.prefix.node import Node, Place
 from kvcache.prefix.tree import PrefixTree
 
 
 def free_cells(
-    tree: PrefixTree, ledger: Ledger, wanted: int, live: Iterable[tuple[Place, Ints]]
+    tree: PrefixTree, ledger: Ledger, wanted: int, live: Mapping[Place, Callable[[], Ints]]
 ) -> None:
-    """Evict until `wanted <= ledger.room` cells are free. `live` has each sequence's own cells."""
+    """Evict until `wanted <= ledger.room` cells are free.
+
+    `live` has each live sequence's place, and a way to get its own cells.
+    """
+    floors: dict[Node, int] = {}
+    for node, length in map(Place.find, live):
+        floors[node] = max(length, floors.get(node, 0))
 
     def idle_tail(leaf: Node, most: int) -> int:
-        tail = leaf.cells.values[-most:]
+        tail = leaf.cells.values[
+            max(floors.get(leaf, 0), leaf.stop - most, leaf.start) - leaf.start :
+        ]
         busy = ledger.refs[tail].nonzero()[0]
         return len(tail) - 1 - busy.item(-1) if len(busy) else len(tail)
 
     _shed(tree, wanted - ledger.free, idle_tail)
-    if ledger.free >= wanted:
-        return
-    # Whatever else is cached lies above cells in use. A sequence that computed a prefix again can
-    # lend the tree its own copy, so that nothing below is lost.
-    for place, own in live:
+    # Whatever else is cached lies on the way to something in use. A sequence that computed a
+    # prefix again can lend the tree its own copy, so that no prefix or checkpoint is lost.
+    for place, own in live.items():
+        if ledger.free >= wanted:
+            return
         for node, stop in place.path():
             idle = np.flatnonzero(ledger.refs[node.cells.values[: stop - node.start]] == 0)
             ledger.drop(node.cells.values[idle])
-            node.cells.values[idle] = own[node.start + idle]
+            node.cells.values[idle] = own()[node.start + idle]
             ledger.hold(node.cells.values[idle])
-        if ledger.free >= wanted:
-            return
-    # What remains was left behind by an edit.
-    forget(tree, lambda cells: (ledger.refs[cells] == 0) & (ledger.free < wanted))
+    if ledger.free < wanted:  # what remains was left behind by an edit
+        forget(tree, lambda cells: (ledger.refs[cells] == 0) & (ledger.free < wanted))
 
 
-def forget(tree: PrefixTree, unwanted: Callable[[Ints], np.ndarray]) -> None:
+def forget(tree: PrefixTree, unwanted: Callable[[Ints], Mask]) -> None:
     """Cut each prefix at its first cell that `unwanted` picks. O(the whole tree)."""
     for node in tree.nodes():
         found = np.flatnonzero(unwanted(node.cells.values))

@@ -1,0 +1,97 @@
+"""The ggml that llama-cpp-python built for this processor, through ctypes."""
+
+import ctypes as c
+import functools
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.harness import MissingPeer
+
+TYPES = {
+    "f32": 0,
+    "f16": 1,
+    "q4_0": 2,
+    "q4_1": 3,
+    "q5_0": 6,
+    "q5_1": 7,
+    "q8_0": 8,
+    "iq4_nl": 20,
+    "bf16": 30,
+}
+POINTER, SIZE = c.c_void_p, c.c_int64
+
+
+class _Memory(c.Structure):
+    _fields_ = (("size", c.c_size_t), ("buffer", POINTER), ("no_alloc", c.c_bool))
+
+
+@functools.cache
+def _libraries() -> list[c.CDLL]:
+    spec = find_spec("llama_cpp")
+    if spec is None:
+        raise MissingPeer("llama-cpp-python")
+    folder = Path(spec.origin).parent / "lib"
+    paths = [min(folder.glob(f"*ggml-{part}.*")) for part in ("base", "cpu")]
+    libraries = [c.CDLL(str(path), c.RTLD_GLOBAL) for path in paths]
+    libraries[1].ggml_cpu_init()
+    return libraries
+
+
+def _function(name: str, *argument_types: type):
+    library = next(each for each in _libraries() if hasattr(each, name))
+    return c.CFUNCTYPE(POINTER, *argument_types)((name, library))
+
+
+def _row_routine(name: str, source: np.ndarray, out: np.ndarray, count: int):
+    routine = _function(name, POINTER, POINTER, SIZE)
+    return functools.partial(routine, source.ctypes.data, out.ctypes.data, count)
+
+
+def quantizer(name: str, values: np.ndarray, out: np.ndarray):
+    """A call to the routine that llama.cpp writes its cache with."""
+    routine = f"ggml_cpu_fp32_to_{name.replace('f16', 'fp16') if name == 'f16' else name}"
+    return _row_routine(
+        routine if "f16" in name else f"quantize_row_{name}", values, out, values.size
+    )
+
+
+def dequantizer(name: str, packed: np.ndarray, out: np.ndarray):
+    """A call to ggml's fastest routine for unpacking the format."""
+    routines = {"f16": "ggml_cpu_fp16_to_fp32", "bf16": "ggml_cpu_bf16_to_fp32"}
+    return _row_routine(routines.get(name, f"dequantize_row_{name}"), packed, out, out.size)
+
+
+class FlashAttention:
+    """One query, [heads, dim], on packed keys and values, each [kv_heads, tokens, row bytes]."""
+
+    def __init__(self, name: str, query: np.ndarray, keys: np.ndarray, values: np.ndarray) -> None:
+        dim = query.shape[-1]
+        memory = _Memory(keys.nbytes + values.nbytes + (1 << 30), None, False)
+        self._context = _function("ggml_init", _Memory)(memory)
+        data_of = _function("ggml_get_data", POINTER)
+
+        def tensor(kind: str, array: np.ndarray) -> int:
+            make = _function("ggml_new_tensor_3d", POINTER, c.c_int, SIZE, SIZE, SIZE)
+            made = make(self._context, TYPES[kind], dim, array.shape[1], array.shape[0])
+            array = np.ascontiguousarray(array)
+            c.memmove(data_of(made), array.ctypes.data, array.nbytes)
+            return made
+
+        operands = tensor("f32", query[:, None]), tensor(name, keys), tensor(name, values)
+        attend = _function("ggml_flash_attn_ext", *[POINTER] * 5, *[c.c_float] * 3)
+        result = attend(self._context, *operands, None, dim**-0.5, 0, 0)
+        self._graph = _function("ggml_new_graph", POINTER)(self._context)
+        _function("ggml_build_forward_expand", POINTER, POINTER)(self._graph, result)
+        self._compute = _function("ggml_graph_compute_with_ctx", POINTER, POINTER, c.c_int)
+        self._out = np.ctypeslib.as_array(
+            c.cast(data_of(result), c.POINTER(c.c_float)), query.shape
+        )
+
+    def __call__(self) -> np.ndarray:
+        self._compute(self._context, self._graph, 1)
+        return self._out
+
+    def close(self) -> None:
+        _function("ggml_free", POINTER)(self._context)

@@ -1,0 +1,63 @@
+"""Timing, and the tables that benchmarks return."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+
+class MissingPeer(Exception):
+    """A benchmark needs something that is not installed."""
+
+
+def in_turns(*calls: Callable[[], object], seconds: float = 1.0, least: int = 5) -> list[float]:
+    """Each call's median time. They take turns, so that a noisy moment hits them all."""
+    repeats = []
+    for call in calls:
+        call()  # compiles, and touches memory
+        repeats.append(max(1, int(2e-3 / _time(call, 1))))
+    samples = [[] for _ in calls]
+    deadline = time.perf_counter() + seconds
+    while len(samples[0]) < least or time.perf_counter() < deadline:
+        for call, count, times in zip(calls, repeats, samples, strict=True):
+            times.append(_time(call, count))
+    return [statistics.median(times) for times in samples]
+
+
+def _time(call: Callable[[], object], count: int) -> float:
+    started = time.perf_counter()
+    for _ in range(count):
+        call()
+    return (time.perf_counter() - started) / count
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("s", 1), ("ms", 1e-3)):
+        if seconds >= size:
+            return f"{seconds / size:,.2f} {unit}"
+    return f"{seconds * 1e6:,.1f} µs"
+
+
+def against(ratio: float, least: float | None = None, most: float | None = None) -> list[str]:
+    """Two cells: a ratio, and its target with a word if it is missed."""
+    if least is None and most is None:
+        return [f"{ratio:,.2f}×", ""]
+    met = ratio >= least if most is None else ratio <= most
+    target = f"≥ {least:g}×" if most is None else f"≤ {most:g}×"
+    return [f"{ratio:,.2f}×", target if met else f"{target} **missed**"]
+
+
+@dataclass
+class Table:
+    title: str
+    method: str
+    header: list[str]
+    rows: list[list[object]] = field(default_factory=list)
+
+    def add(self, *cells: object) -> None:
+        self.rows.append([f"{cell:,}" if type(cell) is int else cell for cell in cells])
+
+    def markdown(self) -> str:
+        lines = [self.header, ["---"] * len(self.header), *self.rows]
+        body = "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+        return f"## {self.title}\n\n{self.method}\n\n{body}\n"

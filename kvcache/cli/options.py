@@ -1,0 +1,43 @@
+"""Options that several commands share, and numbers as people type them."""
+
+import argparse
+import re
+from fractions import Fraction
+
+from kvcache.formats.table import FORMATS, named
+
+_NUMBER = r"(\d{1,3}(?:[,_ ]\d{3}){1,6}|\d{1,20})(\.\d{1,20})?"
+
+
+def count(text: str) -> int:
+    """A whole number above 0, such as `32768`, `32,768` or `32k`. `k` is 1,024."""
+    found = re.fullmatch(rf"{_NUMBER}\s*([km]?)", text.strip().lower(), re.ASCII)
+    value = _number(found) * 1024 ** " km".index(found[3] or " ") if found else Fraction(0)
+    if value < 1 or value.denominator != 1 or (found and found[2] and not found[3]):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a whole number above 0, such as 4096, 32,768 or 32k"
+        )
+    return int(value)
+
+
+def _number(found: re.Match[str]) -> Fraction:
+    return Fraction(re.sub(r"\D", "", found[1]) + (found[2] or ""))
+
+
+def add_cache_types(parser: argparse.ArgumentParser) -> None:
+    for flags, meaning in (
+        (["--cache-type"], f"for keys and values: {', '.join(FORMATS)} (default: f16)"),
+        (["-k", "--cache-type-k"], "for keys alone"),
+        (["-v", "--cache-type-v"], "for values alone"),
+    ):
+        parser.add_argument(*flags, metavar="FORMAT", help=meaning)
+
+
+def cache_types(arguments: argparse.Namespace) -> dict[str, str]:
+    """`Cache`'s `k` and `v`, where the user chose them."""
+    both = arguments.cache_type
+    if both is not None:
+        named(both)  # a typing mistake is an error even where -k and -v override it
+    chosen = {"k": arguments.cache_type_k, "v": arguments.cache_type_v}
+    chosen = {half: both if name is None else name for half, name in chosen.items()}
+    return {half: named(name).name for half, name in chosen.items() if name is not None}

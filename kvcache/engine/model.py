@@ -1,0 +1,84 @@
+"""A decoder, and the loop that generates with it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+import kvcache as kv
+from kvcache import inputs
+from kvcache.arrays import Floats
+from kvcache.engine.attention import SelfAttention
+from kvcache.engine.delta_rule import DeltaRule
+from kvcache.engine.parts import FeedForward, Linear, RMSNorm
+
+
+@dataclass(frozen=True)
+class Block:
+    mixer_norm: RMSNorm
+    mixer: SelfAttention | DeltaRule
+    feed_forward_norm: RMSNorm
+    feed_forward: FeedForward
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """Made by `load` or `tiny_model`."""
+
+    embedding: Floats
+    blocks: tuple[Block, ...]
+    norm: RMSNorm
+    head: Linear
+    stop_tokens: frozenset[int] = frozenset()
+    max_positions: int | None = None
+
+    @property
+    def layers(self) -> list[kv.Attention | kv.Recurrent]:
+        """What to build its cache from."""
+        return [block.mixer.layer for block in self.blocks]
+
+    def forward(self, cache: kv.Cache, batch: Mapping[kv.Sequence, ArrayLike]) -> Floats:
+        """Add tokens to sequences. Return [sequences, vocabulary]: each one's next logits."""
+        if list(cache.layers) != self.layers:
+            raise kv.InvalidInputError("the cache is for another model; build it from model.layers")
+        with cache.step(batch) as step:
+            if step.tokens.max() >= len(self.embedding):
+                raise kv.InvalidInputError(
+                    f"token {step.tokens.max():,} is outside the model's vocabulary "
+                    f"of {len(self.embedding):,}"
+                )
+            x = self.embedding[step.tokens]
+            for number, block in enumerate(self.blocks):
+                x = x + block.mixer(block.mixer_norm(x), step, number, batch)
+                x = x + block.feed_forward(block.feed_forward_norm(x))
+            return self.head(self.norm(x[[step.rows(seq).stop - 1 for seq in batch]]))
+
+    def prefill(
+        self, cache: kv.Cache, seq: kv.Sequence, progress: Callable[[int], None] | None = None
+    ) -> Floats:
+        """Compute the rest of a prompt, telling `progress` each new length. Return its logits."""
+        logits: Floats | None = None
+        for chunk in seq.chunks():
+            logits = self.forward(cache, {seq: chunk})[0]
+            if progress:
+                progress(len(seq))
+        if logits is None:
+            raise kv.InvalidInputError("the sequence has no prompt left to compute")
+        return logits
+
+    def generate(
+        self,
+        cache: kv.Cache,
+        seq: kv.Sequence,
+        max_tokens: int,
+        progress: Callable[[int], None] | None = None,
+    ) -> Iterator[int]:
+        """`prefill`, then yield the likeliest token each time, up to and including a stop token."""
+        max_tokens = inputs.integer("max_tokens", max_tokens)
+        logits = self.prefill(cache, seq, progress)
+        for count in range(1, max_tokens + 1):
+            yield (token := int(np.argmax(logits)))
+            if token in self.stop_tokens or count == max_tokens:
+                return
+            logits = self.forward(cache, {seq: [token]})[0]

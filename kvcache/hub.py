@@ -1,0 +1,70 @@
+"""Find a model's files: in a folder, or by name on the Hugging Face hub."""
+
+import os
+import re
+from pathlib import Path
+
+from kvcache.errors import InvalidInputError
+from kvcache.extras import require
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+
+
+class ModelFiles:
+    """A folder wins over a hub name. From the hub, a file is downloaded when it is asked for."""
+
+    def __init__(self, source: str | os.PathLike[str]) -> None:
+        if not isinstance(source, str | os.PathLike):
+            raise InvalidInputError(f"a model is a folder or a hub name, not {source!r}")
+        self.name = os.fspath(source)
+        path = os.path.expanduser(self.name)
+        self._folder = Path(path) if os.path.isdir(path) else None
+        if not self._folder and os.path.exists(path):
+            raise InvalidInputError(f"{self.name} is a file; give the folder that has config.json")
+        if not self._folder and not (isinstance(source, str) and _HUB_NAME.fullmatch(source)):
+            raise InvalidInputError(f"there is no folder {self.name!r}, and it is not a hub name")
+
+    def find(self, name: str, *, large: bool = False) -> Path | None:
+        """The file, or None if the model has none. A `large` download shows its progress."""
+        if self._folder:
+            return self._folder / name if (self._folder / name).exists() else None
+        utils = require("huggingface_hub.utils", "engine")
+        silence = not (large or utils.are_progress_bars_disabled())
+        if silence:
+            utils.disable_progress_bars()
+        try:
+            return self._download(name)
+        finally:
+            if silence:
+                utils.enable_progress_bars()
+
+    def get(self, name: str, *, large: bool = False) -> Path:
+        """As `find`, for a file that must be there."""
+        if path := self.find(name, large=large):
+            return path
+        raise InvalidInputError(f"{self.name} has no {name}")
+
+    def _download(self, name: str) -> Path | None:
+        hub = require("huggingface_hub", "engine")
+        errors = require("huggingface_hub.errors", "engine")
+        try:
+            return Path(hub.hf_hub_download(self.name, name))
+        except errors.GatedRepoError as error:
+            raise InvalidInputError(
+                f"{self.name} is gated: accept its terms at huggingface.co, then `hf auth login`"
+            ) from error
+        except errors.RepositoryNotFoundError as error:
+            raise InvalidInputError(
+                f"{self.name} is neither a folder nor a model that you can see at huggingface.co"
+            ) from error
+        except Exception as error:  # its HTTP client, and so its errors, change between versions
+            if isinstance(error, errors.LocalEntryNotFoundError):  # the hub was not reached
+                known = hub.try_to_load_from_cache(self.name, name) is not None
+                if known:  # … but is known to have no such file
+                    return None
+            elif isinstance(error, errors.EntryNotFoundError):
+                return None
+            cause = str(error.__cause__ or error).strip().partition("\n")[0]
+            raise InvalidInputError(
+                f"{self.name} is not a folder, and its {name} could not be downloaded: {cause}"
+            ) from error

@@ -1,0 +1,20 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """An integration test that is skipped has checked nothing, so it fails."""
+    report = yield
+    if report.skipped and item.get_closest_marker("integration"):
+        report.outcome = "failed"
+    return report

@@ -1,0 +1,76 @@
+import hashlib
+import struct
+
+import numpy as np
+import pytest
+
+import kvcache as kv
+from kvcache.cells.buffer import Buffer
+from kvcache.prefix import chain
+from tests.support import FULL, MIXES, append, prefill, serve, tokens
+
+PROMPT = [1, 2, 3, 4, *[9] * 8, 5, 6]
+
+
+@pytest.fixture(params=[False, True], ids=["sha256", "constant hash"])
+def any_hash(request, monkeypatch):
+    if request.param:
+        monkeypatch.setattr(chain, "_link", lambda *_: bytes(32))
+
+
+def test_a_digest_is_sha256_over_its_parent_and_its_blocks_tokens():
+    first = hashlib.sha256(bytes(32) + struct.pack("<2I", 7, 8)).digest()
+    links = chain.Chain(Buffer(np.array([7, 8, 9])), 2, b"", [])
+    assert links.digest(2) == first
+    assert links.digest(3) == hashlib.sha256(first + struct.pack("<I", 9)).digest()
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "shared"),
+    [
+        ({"media": [(4, 12, b"\0" + bytes(31))]}, {"media": [(4, 12, b"\1" + bytes(31))]}, 4),
+        ({"media": [(4, 12, "a")]}, {}, 4),
+        ({"media": [(4, 12, "a")]}, {"media": [(4, 8, "a"), (8, 12, "a")]}, 4),
+        ({"media": [(4, 8, "a"), (8, 12, "b")]}, {"media": [(8, 12, "c"), (4, 8, "a")]}, 8),
+        ({"salt": "a"}, {"salt": "b"}, 0),
+        ({"salt": ""}, {}, 0),
+        ({"salt": "1"}, {"salt": 1}, 0),
+        ({"salt": "\ud800"}, {"salt": "\ud801"}, 0),
+        ({"adapter": "a"}, {"adapter": "b"}, 0),
+        ({"adapter": "x"}, {"salt": "x"}, 0),
+        ({"salt": "ab", "adapter": "c"}, {"salt": "a", "adapter": "bc"}, 0),
+        ({"positions": range(1, 15)}, {}, 0),
+        ({"positions": [0, 1, 2, 3, *[4] * 8, 5, 6]}, {}, 5),
+        (
+            {"positions": [0, 1, 2, 3, *[4] * 8, 5, 6]},
+            {"positions": [0, 1, 2, 3, *[4] * 8, 7, 8]},
+            12,
+        ),
+        ({"positions": range(14)}, {}, 13),
+    ],
+)
+def test_a_prefix_is_shared_exactly_as_far_as_its_identity(first, second, shared, any_hash):
+    cache = kv.Cache([FULL], 256, block_size=4)
+    serve(cache, PROMPT, **first)
+    assert serve(cache, PROMPT, **second).length == shared
+    assert serve(cache, PROMPT, **first).length == 13
+
+
+@pytest.mark.parametrize("mix", MIXES)
+def test_other_tokens_miss_whatever_their_hash(mix, any_hash):
+    cache = kv.Cache(MIXES[mix], 4096)
+    assert [serve(cache, [n, *tokens(40)]).length for n in range(3)] == [0, 0, 0]
+
+
+def test_text_after_a_cut_image_is_not_the_image():
+    cache, image = kv.Cache([FULL], 256, prefix_caching=True), {"media": [(4, 12, "a")]}
+    with cache.begin(PROMPT, **image) as seq:
+        append(cache, seq, PROMPT[:8]).truncate(8)
+        append(cache, seq, PROMPT[8:])
+    assert serve(cache, PROMPT, **image).length == 8
+
+
+def test_an_answer_after_custom_positions_is_reused_by_the_next_turn():
+    cache = kv.Cache([FULL], 256)
+    append(cache, prefill(cache, cache.begin([1, 2, 3], positions=[0, 4, 4])), [7, 8]).release()
+    assert serve(cache, [1, 2, 3, 7, 8, 9], positions=[0, 4, 4, 5, 6, 7]).length == 5
