@@ -58,13 +58,13 @@ class ModelFiles:
                 f"{self.name} is neither a folder nor a model that you can see at huggingface.co"
             ) from error
         except Exception as error:  # its HTTP client, and so its errors, change between versions
-            if isinstance(error, errors.LocalEntryNotFoundError):  # the hub was not reached
-                known = hub.try_to_load_from_cache(self.name, name) is not None
-                if known:  # … but is known to have no such file
-                    return None
-            elif isinstance(error, errors.EntryNotFoundError):
+            origin = error.__cause__ or error
+            if getattr(getattr(origin, "response", None), "status_code", None) == 404:
                 return None
-            cause = str(error.__cause__ or error).strip().partition("\n")[0]
+            offline = hub.constants.HF_HUB_OFFLINE and name != "config.json"
+            if offline or hub.try_to_load_from_cache(self.name, name) is not None:
+                return None  # what was downloaded is all there is, or the hub said so earlier
+            cause = str(origin).strip().partition("\n")[0]
             raise InvalidInputError(
                 f"{self.name} is not a folder, and its {name} could not be downloaded: {cause}"
             ) from error
