@@ -1,6 +1,6 @@
 """The cache: fixed memory, shared by any number of sequences."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from typing import Self
 
 from numpy.typing import ArrayLike
@@ -93,7 +93,7 @@ class Cache:
         adapter: Label | None = None,
         media: Iterable[tuple[int, int, Label]] = (),
         positions: ArrayLike | None = None,
-        checkpoint_at: ArrayLike = (),
+        checkpoint_at: ArrayLike | Set[int] = (),
     ) -> Sequence:
         """Start a sequence at the longest prefix of `prompt` that every layer can resume.
 
@@ -103,7 +103,9 @@ class Cache:
         """
         self._require_open()
         track = new_track(self._manager, prompt, salt, adapter, media, positions)
-        due = inputs.ids("checkpoint_at", checkpoint_at).tolist()
+        due = inputs.ids(
+            "checkpoint_at", iter(at) if isinstance(at := checkpoint_at, Set) else at
+        ).tolist()
         return Sequence(self._manager, track, self._manager.begin(track, due))
 
     def step(self, batch: Mapping[Sequence, ArrayLike]) -> Step:

@@ -59,6 +59,12 @@ def flag(name: str, value: Any) -> bool:
 
 def ids(name: str, values: Any) -> Ints:
     """A new, flat int64 array of whole numbers from 0 to `MAX_ID`."""
+    if (
+        isinstance(values, range)
+        and values
+        and not 0 <= min(ends := [values[0], values[-1]]) <= max(ends) <= MAX_ID
+    ):
+        values = ends  # enough to refuse it by
     if isinstance(values, Iterator | range):
         values = list(values)
     if type(values) is list and values and type(values[0]) is int:
@@ -121,6 +127,7 @@ def numbers(name: str, values: Any) -> Array:
         return given.astype(np.float32)
     if given.dtype.kind not in "iuf":
         raise InvalidInputError(
-            f"{name} must be numbers of at most 64 bits, not {reprlib.repr(values)}"
+            f"{name} must be numbers (of at most 64 bits, in a list or an array), "
+            f"not {reprlib.repr(values)}"
         )
     return given

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import TypeAlias
 
+import numpy as np
+
 from kvcache import inputs
 from kvcache.errors import InvalidInputError
 
@@ -31,7 +33,7 @@ class Rope:
             if self.dims % 2:
                 raise InvalidInputError(f"RoPE rotates pairs: dims must be even, not {self.dims}")
         if self.frequencies is not None:
-            listed = list(self.frequencies) if isinstance(self.frequencies, Iterable) else None
+            listed = list(self.frequencies) if np.iterable(self.frequencies) else None
             if inputs.finite("frequencies", listed).ndim != 1 or listed is None:
                 raise InvalidInputError("frequencies must be a flat list, one for each pair")
             if self.dims not in (None, 2 * len(listed)):
@@ -98,7 +100,8 @@ class Recurrent:
         for name, shape in self.shapes.items():
             if not isinstance(name, str):
                 raise InvalidInputError(f"a state's name must be a string, not {name!r}")
-            sizes = shape if isinstance(shape, Iterable) else (shape,)
+            sizes = tuple(shape) if np.iterable(shape) else (shape,)
+            inputs.integer(f"the number of axes of {name!r}", len(sizes), 0, 31)
             shapes[name] = tuple(inputs.integer(f"a size of {name!r}", n, 1) for n in sizes)
         _set(self, "shapes", shapes)
 
@@ -133,7 +136,7 @@ def rotated_dims(layer: Attention) -> int:
 
 def checked_layers(layers: Iterable[Layer]) -> tuple[Layer, ...]:
     """The layers as a tuple, once each is of a known kind and each `Shared` has rows to share."""
-    listed = tuple(layers) if isinstance(layers, Iterable) else ()
+    listed = tuple(layers) if np.iterable(layers) else ()
     if not listed:
         raise InvalidInputError("layers must be a list with one entry for each layer of the model")
     for number, layer in enumerate(listed):

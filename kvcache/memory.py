@@ -37,13 +37,14 @@ def installed() -> int:
 
 
 @contextlib.contextmanager
-def claim(nbytes: int, what: str) -> Iterator[None]:
+def claim(
+    nbytes: int, what: str, advice: str = "ask for a smaller capacity or format"
+) -> Iterator[None]:
     """Guard allocations of `nbytes` in all.
 
     The system promises more than it has, and would kill the process once the pages were touched.
     So the size is checked first.
     """
-    advice = "ask for a smaller capacity or a smaller format"
     if nbytes > 1 << 24 and nbytes > (limit := installed()):
         raise InvalidInputError(
             f"{what} needs {describe(nbytes)}, but this machine has {describe(limit)} of memory; "

@@ -2,7 +2,6 @@
 
 import itertools
 import reprlib
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -34,6 +33,7 @@ def new_track(
         chain=Chain(tokens, manager.settings.block_size, scope, marks_for(items, placed)),
         place=Place(manager.retention.tree.root, 0),
         prompt_length=len(tokens),
+        resend_length=max(len(tokens) - 1, 0),
         media=items,
     )
 
@@ -52,8 +52,8 @@ def _label(name: str, value: Any) -> Label:
 
 def _media(media: Any, length: int) -> tuple[Media, ...]:
     items = []
-    for item in media if isinstance(media, Iterable) else [media]:
-        if not isinstance(item, tuple | list) or len(item) != 3:
+    for item in media if np.iterable(media) else [media]:
+        if not (isinstance(item, tuple | list) or np.ndim(item) == 1) or len(item) != 3:
             raise InvalidInputError(
                 f"media must be a list of (start, stop, digest), but has {reprlib.repr(item)}"
             )

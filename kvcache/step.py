@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kvcache import inputs, lookup
+from kvcache import inputs, lookup, memory
 from kvcache.arrays import Floats, Ints, Mask, read_only
 from kvcache.core.manager import Manager
 from kvcache.core.track import Track
@@ -61,9 +61,10 @@ class Step:
     def prev_tokens(self, n: int) -> Ints:
         """[tokens, n], in which column `j` is the token at `position - n + j`, or -1."""
         self._require_open()
-        back = np.arange(-inputs.integer("n", n, 0, inputs.MAX_ID), 0)
-        wanted = ((track, self._positions[rows, None] + back) for track, rows in self._rows.items())
-        return np.concatenate([track.tokens_at(positions) for track, positions in wanted])
+        n = inputs.integer("n", n, 0, inputs.MAX_ID)
+        with memory.claim(32 * n * len(self._tokens), f"prev_tokens({n:,})", "ask for fewer"):
+            wanted = self._positions[:, None] + np.arange(-n, 0)
+            return np.concatenate([t.tokens_at(wanted[rows]) for t, rows in self._rows.items()])
 
     def write(self, layer: int, k: ArrayLike, v: ArrayLike | None = None) -> None:
         """Store a layer's rotated keys and its values, each [tokens, kv_heads, dim]."""

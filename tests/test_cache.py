@@ -81,6 +81,7 @@ def test_a_head_size_that_a_format_cannot_take_names_those_that_can(dim, half):
         (lambda: kv.Rope(-1), "theta"),
         (lambda: kv.Rope(dims=8, frequencies=[1.0]), "one frequency a pair"),
         (lambda: kv.Recurrent({}), "shapes"),
+        (lambda: kv.Recurrent({"a": (1,) * 70}), "axes"),
         (lambda: kv.Recurrent({"a": (0,)}), "at least 1"),
     ],
 )

@@ -174,6 +174,7 @@ def test_a_bad_call_loses_nothing_of_the_open_step(call, message):
         ([2**31], "from 0 to"),
         (np.array([2**63], np.uint64), "from 0 to"),
         ([1, 2**70], "64 bits"),
+        (range(2**40), "from 0 to"),
         ([1, 1.5], "whole numbers"),
         ([np.nan], "whole numbers"),
         ([True], "must be numbers"),

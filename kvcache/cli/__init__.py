@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import kvcache as kv
-from kvcache.cli import demo, generate, output
+from kvcache.cli import check, demo, generate, output
 
 __all__ = ["main"]
 
-_COMMANDS = {"demo": demo, "generate": generate}
+_COMMANDS = {"demo": demo, "generate": generate, "check": check}
 
 
 class _Parser(argparse.ArgumentParser):

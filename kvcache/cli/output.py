@@ -7,6 +7,7 @@ import re
 import shutil
 import sys
 import textwrap
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import kvcache as kv
@@ -65,10 +66,21 @@ def pool_line(pool: kv.PoolStats) -> str:
 
 
 @contextlib.contextmanager
-def progress(label: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
-    """Yield a function to tell how much is done. A terminal gets a bar that leaves no trace."""
+def progress(label: str, total: int | None = None) -> Iterator[Callable[..., None]]:
+    """Yield a function to tell how much is done, and if it has changed, of how much.
+
+    A terminal gets a bar that leaves no trace. A log gets a line every ten seconds.
+    """
     if not sys.stderr.isatty():
-        yield lambda done: None
+        due = time.monotonic() + 10
+
+        def log(done: int, of: int | None = total) -> None:
+            nonlocal due
+            if time.monotonic() > due:
+                due = time.monotonic() + 10
+                note(f"{label}: {done:,}" + (f" of {of:,}" if of else ""))
+
+        yield log
         return
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
@@ -82,4 +94,4 @@ def progress(label: str, total: int | None = None) -> Iterator[Callable[[int], N
         redirect_stdout=False,
     ) as bar:
         task = bar.add_task(plain(label), total=total)
-        yield lambda done: bar.update(task, completed=done)
+        yield lambda done, of=total: bar.update(task, completed=done, total=of)

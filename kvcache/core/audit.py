@@ -37,6 +37,8 @@ def _check_track(manager: Manager, track: Track) -> None:
     track.runs.check()
     known = max(track.length + len(manager.stepping.get(track, ())), track.prompt_length)
     audit(len(track.tokens) == track.runs.stop == known, "each token has a position")
+    ends = {track.length, track.length + len(manager.stepping.get(track, ()))}
+    audit(all(span.stop in ends for span in track.spans().values()), "rows end with their sequence")
     search = Search(track.runs, [Offer(track.length, track.spans())], follows_prompt=True)
     audit(not search.lacking(manager.pools, track.length), "a live sequence can go on")
     if pin := track.pin:

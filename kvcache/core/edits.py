@@ -27,20 +27,20 @@ def remove(manager: Manager, track: Track, start: int, stop: int | None) -> None
     low, high = _indices(manager, track, start, stop)
     if low == high:
         return
+    if high == track.length:  # a truncation, which checkpoints can serve too
+        manager.truncate(track, low)
+        track.edited = low if track.edited is None else track.edited
+        return
 
     def without(spans: dict[Ledger, Span]) -> dict[Ledger, Span]:
         return {ledger: span.without(low, high) for ledger, span in spans.items()}
 
     runs = Runs(np.delete(track.runs.positions(0, track.length), slice(low, high)))
     spans, pin = without(track.spans()), track.pin
-    if pin and high == track.length and low < pin.length:  # in effect a truncation below it
-        pin = None
-    elif pin:
+    if pin:
         pin = Pin(pin.length - (min(max(pin.length, low), high) - low), without(pin.spans))
     _require_rows(manager, track, low, runs, spans, pin)
 
-    if pin is None:
-        manager.retention.unpin(track, rank=0)
     tail = track.tokens.values[high:].copy()
     track.tokens.keep(0, low)
     track.tokens.extend(tail)
@@ -72,9 +72,10 @@ def move(
 
     for each in moves:
         ledger = each.pool.ledger
-        if len(each.copies) > ledger.room:
-            manager.retention.give_way(ledger, each.cells[~each.shared])
-        manager.retention.make_room(ledger, len(each.copies))
+        while len(each.copies) > ledger.free:  # evicting may leave more of our cells cached
+            if len(each.copies) > ledger.room:
+                manager.retention.give_way(ledger, each.cells[~each.shared])
+            manager.retention.make_room(ledger, len(each.copies))
     copies = {each.pool.ledger: each.apply() for each in moves}
     by_ledger = {each.pool.ledger: each for each in moves}
 

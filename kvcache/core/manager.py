@@ -45,7 +45,7 @@ class Manager:
 
     def begin(self, track: Track, checkpoint_at: Iterable[int]) -> Reuse:
         """Bring a new track to life at the longest prefix of its prompt that can be resumed."""
-        retention, last = self.retention, max(track.prompt_length - 1, 0)
+        retention, last = self.retention, track.resend_length
         place = retention.tree.match(track.chain, last)
         matched = place.length
         offers = [retention.cached_cells(place), *retention.offers(place)]
@@ -135,6 +135,8 @@ class Manager:
         if length < track.prompt_length:
             track.prompt_length, track.media = 0, ()
             track.schedule = Schedule((), track.schedule.interval)
+        if length < track.resend_length:
+            track.resend_length = 0
         track.keep(length)
         track.place = track.place.back_to(length)
         self.retention.stay_bounded()

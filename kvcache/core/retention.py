@@ -136,7 +136,7 @@ class Retention:
 
     def _own_prompts(self, track: Track) -> Checkpoint | None:
         """The checkpoint that a resend of the sequence's prompt needs."""
-        return self.checkpoints.at(track.place, track.prompt_length - 1)
+        return self.checkpoints.at(track.place, track.resend_length)
 
     def _holders(self) -> Iterator[Track | Checkpoint]:
         yield from self._live

@@ -44,6 +44,8 @@ class Track:
     place: Place
     """How much of the sequence is in the prefix tree."""
     prompt_length: int
+    resend_length: int
+    """Where a resend of the prompt would resume; 0 once the sequence was cut below that."""
     media: tuple[Media, ...] = ()
     schedule: Schedule = field(default_factory=Schedule)
     length: int = 0

@@ -59,7 +59,9 @@ def _windows(config: Mapping[str, Any], count: int) -> list[int | None]:
     if config["model_type"] == "llama" or not config.get("use_sliding_window"):
         return [None] * count
     first = inputs.integer("the config's max_window_layers", config.get("max_window_layers", 28))
-    slides = [kind == "sliding_attention" for kind in config.get("layer_types") or ()]
+    if not isinstance(kinds := config.get("layer_types") or [], list):
+        raise kv.InvalidInputError(f"the config's layer_types must be a list, not {kinds!r}")
+    slides = [kind == "sliding_attention" for kind in kinds]
     slides = slides or [number >= first for number in range(count)]
     return [config.get("sliding_window", 4096) if each else None for each in slides]
 

@@ -64,10 +64,12 @@ class RecurrentHolding(Holding):
     def cut(self, length: int) -> None:
         self._pool.ledger.release(self._next.cells)
         self._next = Span(0, NOTHING)
+        if length == 0:  # every span serves that, as the state is zero there
+            self._pool.ledger.release(self._span.cells)
+            self._span = Span(0, NOTHING)
 
     def release(self) -> None:
-        self._pool.ledger.release(self._span.cells)
-        self._span = Span(0, NOTHING)
+        self.cut(0)
 
     def committed(self, layer: int) -> dict[str, Floats]:
         """A layer's committed state: views of the slot, or zeros."""

@@ -49,7 +49,7 @@ class Checkpoints:
         if length in node.checkpoints:
             self.touch(node.checkpoints[length], rank)
             return
-        if not self.make_room(spared):
+        if not self.make_room(spared, periodic=rank < WANTED):
             return
         new = Checkpoint(place, length, {pool: span.copy() for pool, span in spans.items()}, rank)
         self._share_rows(new)
@@ -63,11 +63,15 @@ class Checkpoints:
         checkpoint.rank = max(checkpoint.rank, rank)
         checkpoint.last_used = next(self._clock)
 
-    def make_room(self, spared: Checkpoint | None) -> bool:
-        """See that one more fits, without displacing `spared`; return whether it does."""
+    def make_room(self, spared: Checkpoint | None, periodic: bool = False) -> bool:
+        """See that one more fits, without displacing `spared`; return whether it does.
+
+        Periodic checkpoints go first, so a new one can displace only its own kind.
+        """
         if len(self.kept) + self.pinned < self.limit:
             return True
-        victim = min((c for c in self.kept if c is not spared), key=_worth, default=None)
+        others = (c for c in self.kept if c is not spared and not (periodic and c.rank == WANTED))
+        victim = min(others, key=_worth, default=None)
         if victim:
             self.drop(victim)
         return victim is not None

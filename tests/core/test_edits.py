@@ -219,3 +219,20 @@ def test_an_unfinished_prompt_cannot_be_edited():
     with pytest.raises(kv.InvalidInputError, match="prompt remain"):
         seq.remove(0, 1)
     assert_cold(cache, prefill(cache, seq))
+
+
+@pytest.mark.parametrize("capacity", range(10, 17))
+def test_a_sequence_that_computed_a_cached_prefix_again_can_shift_in_any_room(capacity):
+    cache = kv.Cache([FULL], capacity, k="f32", v="f32")
+    first, second = cache.begin(), cache.begin()
+    append(cache, first, tokens(6)[:4]).release()
+    append(cache, second, tokens(6)).shift(0, None, 1)
+    assert_moved(second, 0, range(6), range(1, 7), 6)
+    cache.check()
+
+
+def test_removing_the_tail_can_use_a_pin():
+    cache, seq = started([window(4)], 10, rewind=0, prefix_caching=False)
+    seq.checkpoint()
+    append(cache, seq, [0] * 10).remove(10)
+    assert_moved(seq, 0, range(7, 10), range(7, 10), 10)

@@ -44,8 +44,16 @@ def test_truncating_a_state_without_a_checkpoint_is_refused():
     with pytest.raises(kv.RewindError, match="recurrent") as refusal:
         seq.truncate(6)
     assert (snapshot(cache, seq), cache.stats(), refusal.value.nearest) == (*before, 0)
+
+
+@pytest.mark.parametrize("mix", MIXES)
+@pytest.mark.parametrize("length", [1, 2, 40])
+def test_truncating_to_nothing_starts_afresh(mix, length):
+    cache = kv.Cache(MIXES[mix], 4096)
+    seq = append(cache, cache.begin(), tokens(length))
     seq.truncate(0)
-    assert_cold(cache, seq)
+    assert not any(pool.used for pool in cache.stats().pools)
+    assert_cold(cache, append(cache, seq, [1, 2]))
 
 
 @pytest.mark.parametrize("mix", MIXES)

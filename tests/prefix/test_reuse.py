@@ -137,3 +137,18 @@ def test_the_index_stays_bounded(layers):
     tree = cache._manager.retention.tree
     assert len(list(tree.nodes())) <= tree.size <= 100 + 2 * 31
     cache.check()
+
+
+def test_a_periodic_checkpoint_displaces_no_other_kind():
+    cache = kv.Cache([STATE], 4096, checkpoints=2, checkpoint_interval=16)
+    serve(cache, tokens(10, seed=1))
+    append(cache, cache.begin(), tokens(16))
+    assert cache.begin(tokens(10, seed=1)).reuse.length == 9
+
+
+def test_a_prompts_checkpoint_is_spared_after_a_return_to_it():
+    cache = kv.Cache([STATE], 256, checkpoints=1)
+    with prefill(cache, cache.begin(tokens(20))) as seq:
+        seq.truncate(19)
+        append(cache, seq, [1, 2])
+    assert cache.begin(tokens(20)).reuse.length == 19

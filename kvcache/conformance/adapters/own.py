@@ -1,0 +1,177 @@
+"""This library's own cache, in every mix of layers and every format."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from random import Random
+from typing import Any
+
+import numpy as np
+
+import kvcache as kv
+from kvcache.arrays import Array
+from kvcache.conformance.adapter import PROMISES, Adapter, Feed, Setup
+from kvcache.formats.table import FORMATS
+from kvcache.layers import Layer
+
+KINDS = ("full", "window", "chunk", "recurrent")
+_TOLERANCE = {"f32": 1e-5, "f16": 5e-4, "bf16": 4e-3, "q8_0": 0.01, "q4_0": 0.15}
+
+
+def _layers(kinds: tuple[str, ...], random: Random) -> list[Layer]:
+    def attention(**rule: Any) -> kv.Attention:
+        ropes = [kv.Rope(), kv.Rope(100.0, dims=8, interleaved=True), kv.Rope(dims=0), None]
+        return kv.Attention(
+            random.choice([1, 2]), 32, rope=random.choices(ropes, [9, 6, 1, 1])[0], **rule
+        )
+
+    layers: list[Layer] = []
+    for kind in kinds:
+        if kind == "recurrent":
+            layers.append(kv.Recurrent({"conv": (2, 3), "state": (4,)}))
+        else:
+            layers.append(
+                attention(**({} if kind == "full" else {kind: random.choice([1, 4, 7, 8])}))
+            )
+    extra = random.choice([None, None, "window", "shared"])
+    if extra == "window" and "window" in kinds:
+        layers.append(attention(window=12))
+    elif extra == "shared":
+        layers += [None, kv.Shared(0) if isinstance(layers[0], kv.Attention) else None]
+    return layers
+
+
+def _setups() -> Iterator[Setup]:
+    random = Random(0)
+    mixes = [mix for size in range(1, 5) for mix in itertools.combinations(KINDS, size)]
+    pairs = [(name, name) for name in FORMATS] + [("q8_0", "q4_0")]
+    for (k, v), mix in itertools.product(pairs, mixes):
+        caching = random.random() < 0.9
+        yield Setup(
+            _layers(mix, random),
+            random.choice([24, 64, 64, 160]),
+            block_size=random.choice([1, 3, 4, 16]),
+            checkpoint_interval=random.choice([5, 8, 32]),
+            sequences=random.choice([1, 2, 3]),
+            max_batch=random.choice([4, 12]),
+            checkpoints=random.choice([0, 1, 2, 2, 4]),
+            rewind=random.choice([0, 1, 3]),
+            tolerance=max(_TOLERANCE[k], _TOLERANCE[v]),
+            promises=[promise for promise in PROMISES if caching or promise != "reuse"],
+            options={"k": k, "v": v, "prefix_caching": caching},
+        )
+    for name in ("f32", "q8_0"):
+        latent = kv.Attention(1, 64, v_head_dim=32, latent=True, rope=kv.Rope(dims=32))
+        yield Setup(
+            [latent], 64, tolerance=_TOLERANCE[name], promises=PROMISES, options={"k": name}
+        )
+
+
+class OwnCache(Adapter):
+    setups = tuple(_setups())
+    examples = len(setups)
+    engine = f"kvcache {kv.__version__}"
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        sizes = (
+            "block_size",
+            "checkpoint_interval",
+            "sequences",
+            "max_batch",
+            "checkpoints",
+            "rewind",
+        )
+        settings = {name: getattr(setup, name) for name in sizes}
+        self.cache = kv.Cache(setup.layers, setup.capacity, **settings, **setup.options)
+        self.live: dict[int, kv.Sequence] = {}
+
+    def begin(
+        self,
+        seq: int,
+        prompt: list[int],
+        salt: str | None = None,
+        adapter: str | None = None,
+        media: Any = (),
+        positions: list[int] | None = None,
+        checkpoint_at: Any = (),
+    ) -> int:
+        self.live[seq] = self.cache.begin(
+            prompt,
+            salt=salt,
+            adapter=adapter,
+            media=media,
+            positions=positions,
+            checkpoint_at=checkpoint_at,
+        )
+        return self.live[seq].reuse.length
+
+    def step(self, feed: Feed) -> dict[int, Array]:
+        return self.batch([feed])[0]
+
+    def batch(self, feeds: list[Feed], abort: bool = False) -> list[dict[int, Array]]:
+        with self.cache.step({self.live[feed.seq]: feed.tokens for feed in feeds}) as step:
+            assert step.positions.tolist() == [at for feed in feeds for at in feed.positions]
+            out = {}
+            for number, layer in enumerate(self.setup.layers):
+                if isinstance(layer, kv.Attention):
+                    k = np.concatenate([feed.k[number] for feed in feeds])
+                    v = np.concatenate([feed.v[number] for feed in feeds])
+                    step.write(number, k, None if layer.latent else v)
+                if isinstance(layer, kv.Attention | kv.Shared):
+                    out[number] = step.attend(number, np.concatenate([f.q[number] for f in feeds]))
+                for feed in feeds if isinstance(layer, kv.Recurrent) else ():
+                    state = step.state(number, self.live[feed.seq])
+                    for name, new in feed.advance(number, state).items():
+                        state[name] = new
+            rows = [step.rows(self.live[feed.seq]) for feed in feeds]
+            if abort:
+                step.abort()
+        return [{number: each[own] for number, each in out.items()} for own in rows]
+
+    def abort(self, feeds: list[Feed]) -> None:
+        self.batch(feeds, abort=True)
+
+    def fork(self, seq: int, new: int) -> None:
+        self.live[new] = self.live[seq].fork()
+
+    def truncate(self, seq: int, length: int) -> None:
+        self.live[seq].truncate(length)
+
+    def remove(self, seq: int, start: int, stop: int | None) -> None:
+        self.live[seq].remove(start, stop)
+
+    def shift(self, seq: int, start: int, stop: int | None, delta: int) -> None:
+        self.live[seq].shift(start, stop, delta)
+
+    def divide(self, seq: int, start: int, stop: int | None, divisor: int) -> None:
+        self.live[seq].divide(start, stop, divisor)
+
+    def checkpoint(self, seq: int) -> None:
+        self.live[seq].checkpoint()
+
+    def release(self, seq: int) -> None:
+        self.live.pop(seq).release(keep=seq % 5 != 4)
+
+    def read(self, seq: int, layer: int) -> tuple[Array, Array]:
+        return self.live[seq].read(layer)
+
+    def state(self, seq: int, layer: int) -> Mapping[str, Array]:
+        return dict(self.live[seq].state(layer))
+
+    def length(self, seq: int) -> int:
+        return len(self.live[seq])
+
+    def positions(self, seq: int) -> list[int]:
+        return list(self.live[seq].positions.tolist())
+
+    def token_at(self, seq: int, position: int) -> int:
+        return self.live[seq].token_at(position)
+
+    def used(self) -> int:
+        return sum(pool.used for pool in self.cache.stats().pools)
+
+    def audit(self) -> None:
+        self.cache.check()
+
+    def close(self) -> None:
+        self.cache.close()

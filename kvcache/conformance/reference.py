@@ -1,0 +1,176 @@
+"""What a KV cache must do, as plain lists.
+
+A sequence is a list of rows, one for each token that it has computed. This model never forgets a
+row and never shares storage, so it has no cells, no eviction and no hashes to get wrong. A real
+cache has all three, and must behave as if it did not.
+
+It says what must hold, and not how. A cache may miss, and may refuse; what it may not do is hand
+back anything but what these lists say. (`promises` has the stricter rules that a cache can opt in
+to.) Nothing here is shared with the fast path.
+"""
+
+import zlib
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from kvcache.layers import Attention
+
+
+@dataclass(frozen=True, eq=False)
+class Row:
+    """A computed token.
+
+    In a real model its keys, values and state depend on all that came before it. Its `fingerprint`
+    does too, and the numbers that the cache is given are made from that.
+    """
+
+    token: int
+    position: int
+    fingerprint: int
+    moves: int = 0
+
+
+@dataclass(frozen=True)
+class Input:
+    """A token that is not computed yet. `content` tells one image's placeholder from another's."""
+
+    token: int
+    position: int
+    content: int = 0
+
+
+@dataclass
+class Sequence:
+    scope: int
+    """Its salt and adapter: what its rows depend on besides its tokens."""
+    rows: list[Row] = field(default_factory=list)
+    prompt: list[Input] = field(default_factory=list)
+    """What is left of the prompt."""
+
+    @property
+    def tokens(self) -> list[int]:
+        return [row.token for row in self.rows]
+
+    @property
+    def positions(self) -> list[int]:
+        return [row.position for row in self.rows]
+
+    @property
+    def next_position(self) -> int:
+        if self.prompt:
+            return self.prompt[0].position
+        return self.rows[-1].position + 1 if self.rows else 0
+
+    def copy(self) -> "Sequence":
+        """A fork, or a saved sequence: whatever happens to one later leaves the other alone."""
+        return Sequence(self.scope, list(self.rows), list(self.prompt))
+
+    def token_at(self, position: int) -> int:
+        """The token at the greatest position not above this one; on a tie, the last written."""
+        found = -1
+        for row in self.rows:
+            if row.position <= position:
+                found = row.token
+        return found
+
+    def compute(self, tokens: list[int]) -> list[Row]:
+        """The rows that a step would add. While some of the prompt remains, it goes first."""
+        past = self.scope
+        for row in self.rows:
+            past = hash((past, row.fingerprint, row.position))
+        new: list[Row] = []
+        for index, token in enumerate(tokens):
+            if index < len(self.prompt):
+                given = self.prompt[index]
+            else:
+                given = Input(token, new[-1].position + 1 if new else self.next_position)
+            fingerprint = hash((past, given.token, given.position, given.content))
+            new.append(Row(given.token, given.position, fingerprint))
+            past = hash((past, fingerprint, given.position))
+        return new
+
+    def append(self, rows: list[Row]) -> None:
+        self.rows += rows
+        del self.prompt[: len(rows)]
+
+    def truncate(self, length: int) -> None:
+        del self.rows[length:]
+        self.prompt = []
+
+    def edited(self, how: str, start: int, stop: int | None, amount: int = 0) -> list[Row]:
+        """The rows after a `remove`, `shift` or `divide` of the positions in [start, stop).
+
+        A moved row keeps its fingerprint: its key turns, but is not computed again.
+        """
+        rows = []
+        for row in self.rows:
+            if row.position < start or (stop is not None and row.position >= stop):
+                rows.append(row)
+            elif how != "remove":
+                position = row.position + amount if how == "shift" else row.position // amount
+                moved = replace(row, position=position, moves=row.moves + 1)
+                rows.append(row if position == row.position else moved)
+        return rows
+
+
+class Reference:
+    """The live sequences, and a memory of every row that was ever committed."""
+
+    def __init__(self) -> None:
+        self.sequences: dict[int, Sequence] = {}
+        self.committed: set[int] = set()
+
+    def commit(self, seq: int, rows: list[Row]) -> None:
+        self.sequences[seq].append(rows)
+        self.committed.update(row.fingerprint for row in rows)
+
+
+def new_sequence(
+    prompt: list[int],
+    salt: str | None = None,
+    adapter: str | None = None,
+    media: Any = (),
+    positions: list[int] | None = None,
+    checkpoint_at: Any = (),
+) -> Sequence:
+    """A sequence with all of its prompt ahead of it. Where checkpoints fall changes no row."""
+    inputs = []
+    for index, token in enumerate(prompt):
+        inside = [(start, stop, digest) for start, stop, digest in media if start <= index < stop]
+        position = positions[index] if positions else index
+        inputs.append(Input(token, position, _number(inside) if inside else 0))
+    return Sequence(_number((salt, adapter)), [], inputs)
+
+
+def reusable(sequence: Sequence, available: set[int]) -> list[Row]:
+    """The most that a new sequence may take over: a cold run's rows, as far as they exist.
+
+    The last token is never reused, since it has to be computed for its logits. A row that was
+    aborted, or computed after an edit, has a fingerprint that is not there or that no cold run has.
+    """
+    rows = []
+    for row in sequence.compute([given.token for given in sequence.prompt[:-1]]):
+        if row.fingerprint not in available:
+            break
+        rows.append(row)
+    return rows
+
+
+def visible(layer: Attention, rows: list[Row], position: int) -> list[Row]:
+    """Which of the rows written so far a query at `position` sees."""
+    if layer.window:
+        return [row for row in rows if position - row.position < layer.window]
+    if layer.chunk:
+        return [row for row in rows if row.position >= position // layer.chunk * layer.chunk]
+    return rows
+
+
+def in_order(rows: list[Row]) -> bool:
+    """Positions start at 0 or later and never decrease. An edit that breaks this is refused."""
+    positions = [row.position for row in rows]
+    return positions == sorted(positions) and min(positions, default=0) >= 0
+
+
+def _number(value: object) -> int:
+    """Python's `hash` of a string differs between processes, and this does not."""
+    return zlib.crc32(ascii(value).encode()) + 1

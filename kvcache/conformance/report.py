@@ -1,0 +1,91 @@
+"""What a run of the oracle found, and what it could not look at."""
+
+import dataclasses
+import textwrap
+from dataclasses import dataclass
+from typing import Any
+
+from kvcache.conformance.adapter import Setup
+from kvcache.conformance.runner import Operation
+from kvcache.conformance.violation import RULES
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A fault, shrunk to the `operations` that show it. `script` is a program that does."""
+
+    target: str
+    rule: str
+    message: str
+    expected: Any
+    actual: Any
+    seed: int
+    setup: Setup
+    operations: list[Operation]
+
+    @property
+    def script(self) -> str:
+        operations = "".join(f"    {operation!r},\n" for operation in self.operations)
+        return (
+            "from kvcache import Attention, Recurrent, Rope, Shared\n"
+            "from kvcache.conformance import Setup, replay\n\n"
+            f"setup = {source(self.setup)}\n"
+            f"replay({self.target!r}, setup, [\n{operations}])\n"
+        )
+
+    def __str__(self) -> str:
+        return (
+            f"[{self.rule}] {self.message}\n"
+            f"  rule:     {RULES[self.rule]}\n"
+            f"  expected: {self.expected}\n"
+            f"  actual:   {self.actual}\n"
+            f"  seed:     {self.seed}\n\n{textwrap.indent(self.script, '    ')}"
+        )
+
+    def as_json(self) -> dict[str, Any]:
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return fields | {"setup": source(self.setup), "script": self.script}
+
+
+@dataclass(frozen=True)
+class Report:
+    """`operations` counts each kind by how it went: `done` or `refused`."""
+
+    target: str
+    engine: str
+    seed: int
+    examples: int
+    operations: dict[str, dict[str, int]]
+    findings: list[Finding]
+    not_checked: list[str]
+
+    def __str__(self) -> str:
+        total = sum(sum(counts.values()) for counts in self.operations.values())
+        refused = sum(counts["refused"] for counts in self.operations.values())
+        count = len(self.findings)
+        return "\n".join(
+            [
+                *(f"Finding {n}: {finding}" for n, finding in enumerate(self.findings, 1)),
+                f"{self.engine}: {count or 'no'} finding{'s' * (count != 1)} in {self.examples:,} "
+                f"examples, seed {self.seed}",
+                f"{total:,} operations, of which {refused:,} were refused",
+                *(["Not checked:"] if self.not_checked else []),
+                *(f"  - {item}" for item in self.not_checked),
+            ]
+        )
+
+    def as_json(self) -> dict[str, Any]:
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return fields | {"findings": [finding.as_json() for finding in self.findings]}
+
+
+def source(value: Any) -> str:
+    """Python source for a set-up or a part of one, without the fields that have their defaults."""
+    if dataclasses.is_dataclass(value):
+        given = [
+            f"{field.name}={source(item)}" if field.kw_only else source(item)
+            for field in dataclasses.fields(value)
+            if (item := getattr(value, field.name)) != field.default and item != {}
+        ]
+        return f"{type(value).__name__}({', '.join(given)})"
+    return f"[{', '.join(map(source, value))}]" if isinstance(value, list | tuple) else repr(value)

@@ -1,0 +1,260 @@
+"""Run operations on a cache and on the reference model, and raise where they part.
+
+An operation is a tuple of plain data, such as `("shift", 1, 4, None, -2)`, named for the adapter
+method that it calls. One that does not apply is skipped, so any part of a script is a script.
+"""
+
+import collections
+import numbers
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+from kvcache.conformance import fingerprints
+from kvcache.conformance.adapter import Feed, Refused, Setup
+from kvcache.conformance.engine import Engine
+from kvcache.conformance.promises import Promises, Standing
+from kvcache.conformance.reference import Reference, Row, Sequence, in_order, new_sequence, reusable
+from kvcache.conformance.targets import Description
+from kvcache.conformance.views import Views
+from kvcache.conformance.violation import Violation
+from kvcache.errors import InvalidInputError
+
+Operation: TypeAlias = tuple[Any, ...]
+
+EDITS = ("remove", "shift", "divide")
+
+
+class Runner:
+    """One example. `trace` has the operations so far, and `tally` counts how they went."""
+
+    def __init__(self, engine: Engine, description: Description, setup: Setup) -> None:
+        engine.open(setup)
+        self.setup, self._engine, self._description = setup, engine, description
+        self._reference = Reference()
+        self.live = self._reference.sequences
+        self.promises = Promises(setup, self._reference)
+        self._views = Views(engine, setup, description.views)
+        self.saved: dict[str, tuple[Any, Sequence, Standing]] = {}
+        self.trace: list[Operation] = []
+        self.tally: collections.Counter[tuple[str, str]] = collections.Counter()
+
+    def run(self, operation: Operation) -> bool:
+        """Do one operation and check its effects. Return whether the cache accepted it."""
+        if (applied := self._applicable(operation)) is None:
+            return False
+        name, *arguments = applied
+        self.trace.append(applied)
+        involved = set(named_sequences(applied))
+        try:
+            if name in EDITS:
+                self._edit(name, *arguments)
+            else:
+                getattr(self, f"_{name}")(*arguments)
+            self.promises.nearest, accepted = None, True
+        except Refused as refusal:
+            offered = name == "truncate" and refusal.nearest is not None
+            self.promises.nearest = (arguments[0], refusal.nearest or 0) if offered else None
+            accepted = False
+        self.tally[name, "done" if accepted else "refused"] += 1
+
+        for seq, model in self.live.items():
+            if seq in involved and accepted and name != "abort":
+                self._views.verify(seq, model)
+            elif seq in involved:
+                self._views.verify(seq, model, ("refusal", f" was changed by a {name} that failed"))
+            elif name != "step":  # the commonest; what it does to others shows at the next look
+                self._views.verify(seq, model, ("isolation", f" was wrong after another's {name}"))
+        if not self.live and "used" in self._description.views and (n := self._engine.call("used")):
+            raise Violation("leak", "no sequence is live, but something is in use", 0, int(n))
+        return accepted
+
+    def finish(self) -> None:
+        """Take a last look."""
+        for seq, model in self.live.items():
+            self._views.verify(seq, model, ("isolation", " was wrong after another's step"))
+        if "audit" in self._description.views:
+            self._engine.call("audit")
+
+    def _applicable(self, operation: Operation) -> Operation | None:
+        """The operation as it will be run, or None."""
+        name, *arguments = operation
+        if name not in ("begin", "step", *self._description.features):
+            return None
+        if name in ("step", "batch", "abort"):
+            parts = dict([arguments] if name == "step" else arguments[0])
+            kept = [(s, self._continuing(s, t)) for s, t in parts.items() if s in self.live and t]
+            return None if not kept else (name, *kept[0]) if name == "step" else (name, kept)
+        if name in ("begin", "restore"):
+            known = name == "begin" or arguments[1] in self.saved
+            return operation if known and arguments[0] not in self.live else None
+        if arguments[0] not in self.live or (name == "fork" and arguments[1] in self.live):
+            return None
+        model = self.live[arguments[0]]
+        if name == "truncate" and arguments[1] > len(model.rows):
+            return None
+        if name in EDITS and not self.promises.made("guards") and self._objection(name, *arguments):
+            return None
+        return operation
+
+    def _continuing(self, seq: int, tokens: list[int]) -> list[int]:
+        due = [given.token for given in self.live[seq].prompt[: len(tokens)]]
+        return due + tokens[len(due) :]
+
+    def _call(self, owed: str | None, method: str, *args: Any, **kwargs: Any) -> Any:
+        """Call the adapter. If the cache `owed` a success under some rule, a refusal breaks it."""
+        try:
+            return self._engine.call(method, *args, **kwargs)
+        except Refused as refusal:
+            if owed:
+                raise Violation(owed, f"{method} was refused", "success", str(refusal)) from None
+            raise
+
+    def _begin(self, seq: int, prompt: list[int], options: dict[str, Any]) -> None:
+        model = new_sequence(prompt, **options)
+        possible = reusable(model, self._reference.committed)
+        owed = "room" if self.promises.step_fits(0) and not self.live else None
+        if "prompt" in self._description.features:
+            hit = self._call(owed, "begin", seq, prompt=list(prompt), **options)
+        else:
+            hit = self._call(owed, "begin", seq) and 0
+        if not isinstance(hit := hit or 0, numbers.Integral):
+            raise InvalidInputError(f"the adapter's begin must return a length, not {hit!r}")
+        hit = int(hit)
+        if not 0 <= hit <= len(possible):
+            raise Violation(
+                "hit", f"sequence {seq} reused too much", f"at most {len(possible)}", hit
+            )
+        if hit < (least := self.promises.least_hit(model, possible)):
+            raise Violation("reuse", f"sequence {seq} reused too little", f"at least {least}", hit)
+        self.tally["hit", "done"] += hit > 0
+        model.append(possible[:hit])
+        self.live[seq] = model
+        self.promises.began(seq)
+
+    def _step(self, seq: int, tokens: list[int]) -> None:
+        self._batch([(seq, tokens)], "step")
+
+    def _abort(self, parts: list[tuple[int, list[int]]]) -> None:
+        self._batch(parts, "abort")
+
+    def _batch(self, parts: list[tuple[int, list[int]]], method: str = "batch") -> None:
+        new = {seq: self.live[seq].compute(tokens) for seq, tokens in parts}
+        count = sum(map(len, new.values()))
+        for seq, rows in new.items():
+            self.promises.asked_for(self.live[seq].rows[-1:] + rows, len(rows))
+        owed = "room" if self.promises.step_fits(count) else None
+        self.promises.stepping(list(new), count)
+        feeds = [self._feed(seq, rows) for seq, rows in new.items()]
+        result = self._call(owed, method, feeds[0] if method == "step" else feeds)
+        if method == "abort":
+            return
+        results = [result] * len(feeds) if method == "step" or result is None else list(result)
+        if len(results) != len(feeds):
+            raise InvalidInputError("the adapter's batch must return one result a feed, or None")
+        for feed, each in zip(feeds, results, strict=True):
+            self._reference.commit(feed.seq, new[feed.seq])
+            self.promises.stepped(feed.seq)
+            edited = self.promises.standings[feed.seq].edited
+            if kind := self._views.verify_result(feed, self.live[feed.seq], edited, each):
+                self.tally[kind, "done"] += 1
+
+    def _feed(self, seq: int, rows: list[Row]) -> Feed:
+        k, v, q = {}, {}, {}
+        for number, (source, layer) in self._views.attention.items():
+            q[number] = fingerprints.queries(number, layer, rows)
+            if number == source:
+                k[number], v[number] = fingerprints.keys_and_values(number, layer, rows)
+        recurrent = self._views.recurrent.items()
+        changes = {n: fingerprints.state_change(n, layer, rows) for n, layer in recurrent}
+        tokens, positions = [row.token for row in rows], [row.position for row in rows]
+        return Feed(seq, len(self.live[seq].rows), tokens, positions, k, v, q, changes)
+
+    def _fork(self, seq: int, new: int) -> None:
+        self._call(None, "fork", seq, new)
+        self.live[new] = self.live[seq].copy()
+        self.promises.began(new, self.promises.standings[seq])
+
+    def _truncate(self, seq: int, length: int) -> None:
+        try:
+            self._call(
+                "rewind" if self.promises.can_truncate(seq, length) else None,
+                "truncate",
+                seq,
+                length,
+            )
+        except Refused as refusal:
+            if refusal.nearest is not None and not 0 <= refusal.nearest < length:
+                raise Violation(
+                    "rewind", "`nearest` is out of range", f"below {length}", refusal.nearest
+                ) from None
+            raise
+        self.live[seq].truncate(length)
+        self.promises.truncated(seq, length)
+
+    def _objection(self, how: str, seq: int, *arguments: Any) -> str | None:
+        """Why an edit cannot be right."""
+        model = self.live[seq]
+        rows = model.edited(how, *arguments)
+        if self.promises.recurrent:
+            return "a recurrent state has taken in every token"
+        if model.prompt:
+            return "the prompt is not finished"
+        if not in_order(rows):
+            return "it reorders tokens or goes below position 0"
+        if how != "remove" and rows != model.rows and not self.promises.movable:
+            return "a layer has no rope to move its keys by"
+        return None
+
+    def _edit(self, how: str, seq: int, *arguments: Any) -> None:
+        model, objection = self.live[seq], self._objection(how, seq, *arguments)
+        rows = model.edited(how, *arguments)
+        moved = len(set(rows) - set(model.rows))
+        self.promises.asked_for([] if objection else rows, moved)
+        owed = "room" if not objection and self.promises.edit_fits(moved) else None
+        self._call(owed, how, seq, *arguments)
+        if objection and rows != model.rows:
+            raise Violation(
+                "guards", f"{how} was accepted, though {objection}", "a refusal", "success"
+            )
+        if rows != model.rows:
+            model.rows = rows
+            self.promises.edited(seq)
+
+    def _checkpoint(self, seq: int) -> None:
+        self._call("rewind" if self.promises.pin_fits(seq) else None, "checkpoint", seq)
+        self.promises.pinned(seq)
+
+    def _release(self, seq: int) -> None:
+        self._call(None, "release", seq)
+        self.promises.releasing(seq)
+        del self.live[seq]
+
+    def _save(self, seq: int, name: str) -> None:
+        data = self._call(None, "save", seq)
+        self.saved[name] = data, self.live[seq].copy(), replace(self.promises.standings[seq])
+
+    def _restore(self, new: int, name: str) -> None:
+        data, model, standing = self.saved[name]
+        self.promises.asked_for(model.rows)
+        fits = not self.live and self.promises.step_fits(len(model.rows))
+        self._call("room" if fits else None, "restore", new, data)
+        self.live[new] = Sequence(
+            model.scope, [replace(row) for row in model.rows], list(model.prompt)
+        )
+        self.promises.began(new, replace(standing, floor=len(model.rows)))
+
+
+def named_sequences(operation: Operation) -> list[int]:
+    name, *arguments = operation
+    if name in ("batch", "abort"):
+        return [seq for seq, _ in arguments[0]]
+    return arguments[:2] if name == "fork" else arguments[:1]
+
+
+def ingredients(script: list[Operation]) -> frozenset[str]:
+    """The features that a script uses, besides beginning and stepping."""
+    used = {name for name, *_ in script} - {"begin", "step"}
+    for name, *arguments in script:
+        if name == "begin" and arguments[1]:
+            used |= {"prompt", *arguments[2]}
+    return frozenset(used)

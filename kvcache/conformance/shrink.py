@@ -1,0 +1,156 @@
+"""Cut a failing script down to a few small operations that still fail."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from kvcache.conformance.runner import Operation, named_sequences
+from kvcache.conformance.scenarios import fitted
+
+Script = list[Operation]
+
+
+def shrink(script: Script, failing: Callable[[Script], Script | None]) -> Script:
+    """`failing` runs a candidate, and if it still fails gives the operations that were run."""
+    tried: set[str] = set()
+    improved = True
+    while improved:
+        improved = False
+        for candidates in (_without_a_sequence, _without_a_stretch, _rewired, _simpler_everywhere):
+            skip = 0
+            while True:
+                for number, candidate in enumerate(candidates(script)):
+                    if number < skip or repr(candidate) in tried:
+                        continue
+                    tried.add(repr(candidate))
+                    if (ran := failing(candidate)) and _size(ran) < _size(script):
+                        script, skip, improved = ran, number, True
+                        break
+                else:
+                    break
+    return failing(_renumbered(script)) or script
+
+
+def _size(script: Script) -> tuple[int, int, int]:
+    return len(script), sum(map(_count, script)), sum(map(_weight, script))
+
+
+def _count(value: Any) -> int:
+    if isinstance(value, dict):
+        value = list(value.values())
+    return 1 + sum(map(_count, value)) if isinstance(value, list | tuple) else 1
+
+
+def _weight(value: Any) -> int:
+    if isinstance(value, list | tuple):
+        return sum(map(_weight, value))
+    return abs(value) if isinstance(value, int) else 0
+
+
+def _without_a_sequence(script: Script) -> Iterator[Script]:
+    for seq in dict.fromkeys(seq for operation in script for seq in named_sequences(operation)):
+        yield [operation for operation in script if named_sequences(operation)[-1] != seq]
+    for name in dict.fromkeys(operation[0] for operation in script):
+        yield [operation for operation in script if operation[0] != name]
+
+
+def _without_a_stretch(script: Script) -> Iterator[Script]:
+    size = 1 << len(script).bit_length()
+    while size := size // 2:
+        for start in range(0, len(script), size):
+            yield script[:start] + script[start + size :]
+
+
+def _rewired(script: Script) -> Iterator[Script]:
+    """Use the original in place of a copy, join two steps, or shorten every prompt alike."""
+    saved = {operation[2]: operation[1] for operation in script if operation[0] == "save"}
+    for at, (name, *arguments) in enumerate(script):
+        before, after = script[:at], script[at + 1 :]
+        if name == "fork":
+            yield before + _renamed(after, {arguments[1]: arguments[0]})
+        elif name == "restore":
+            yield before + _renamed(after, {arguments[0]: saved[arguments[1]]})
+        elif name == "step" and after and after[0][:2] == (name, arguments[0]):
+            yield [*before, (name, arguments[0], arguments[1] + after[0][2]), *after[1:]]
+        elif name == "begin" and arguments[1]:
+            seq, prompt, _ = arguments
+            yield [*before, (name, seq, [], {}), ("step", seq, prompt[:-1]), *after]
+    for change in (
+        lambda t: t[len(t) // 2 :],
+        lambda t: t[1:],
+        lambda t: t[:-1],
+        lambda t: [0] * len(t),
+    ):
+        yield [
+            _with_prompt(each, change(each[2])) if each[0] == "begin" else each for each in script
+        ]
+    yield [
+        (*each[:2], [0] * len(each[2]), *each[3:]) if each[0] in ("begin", "step") else each
+        for each in script
+    ]
+    for option in ("salt", "adapter", "media", "positions", "checkpoint_at"):
+        yield [_without_option(each, option) if each[0] == "begin" else each for each in script]
+
+
+def _simpler_everywhere(script: Script) -> Iterator[Script]:
+    for at, operation in enumerate(script):
+        for simpler in _simpler(operation):
+            yield [*script[:at], simpler, *script[at + 1 :]]
+
+
+def _simpler(operation: Operation) -> Iterator[Operation]:
+    name, first, *rest = operation
+    if name == "begin":
+        yield from (_with_prompt(operation, prompt) for prompt in [[], *_shorter(rest[0])])
+        yield from (_without_option(operation, option) for option in rest[1])
+    elif name == "step":
+        yield from ((name, first, tokens) for tokens in _shorter(rest[0]))
+    elif name in ("batch", "abort"):
+        for at, (seq, tokens) in enumerate(first):
+            yield "step", seq, tokens
+            yield name, first[:at] + first[at + 1 :]
+            yield from ((name, [*first[:at], (seq, t), *first[at + 1 :]]) for t in _shorter(tokens))
+    elif name in ("truncate", "remove", "shift", "divide"):
+        for at, old in enumerate(rest):
+            smaller = [] if old is None else [0, 1, int(old / 2), old - 1 if old > 0 else old + 1]
+            for new in [None, *smaller] if at == 1 else smaller:
+                numbers: list[Any] = [*rest[:at], new, *rest[at + 1 :]]
+                ordered = len(numbers) < 2 or numbers[1] is None or numbers[0] <= numbers[1]
+                if ordered and numbers[2:] != [0]:
+                    yield name, first, *numbers
+        if name != "truncate" and rest[1] is not None:
+            yield name, first, rest[0] // 2, rest[0] // 2 + min(rest[1] - rest[0], 1), *rest[2:]
+
+
+def _shorter(tokens: list[int]) -> list[list[int]]:
+    half = len(tokens) // 2
+    return [
+        tokens[:1],
+        tokens[:half],
+        tokens[: half + half // 2],
+        tokens[:-1],
+        tokens[1:],
+        [0] * len(tokens),
+    ]
+
+
+def _with_prompt(begin: Operation, prompt: list[int]) -> Operation:
+    return *begin[:2], prompt, fitted(begin[3], len(prompt))
+
+
+def _without_option(begin: Operation, option: str) -> Operation:
+    return *begin[:3], {name: value for name, value in begin[3].items() if name != option}
+
+
+def _renamed(script: Script, names: dict[int, int]) -> Script:
+    def renamed(name: str, *arguments: Any) -> Operation:
+        if name in ("batch", "abort"):
+            return name, [(names.get(seq, seq), tokens) for seq, tokens in arguments[0]]
+        count = 2 if name == "fork" else 1
+        return name, *(names.get(seq, seq) for seq in arguments[:count]), *arguments[count:]
+
+    return [renamed(*operation) for operation in script]
+
+
+def _renumbered(script: Script) -> Script:
+    order = dict.fromkeys(seq for operation in script for seq in named_sequences(operation))
+    return _renamed(script, {seq: number for number, seq in enumerate(order)})

@@ -1,0 +1,75 @@
+"""Find an adapter by name, and see what it can do."""
+
+import importlib
+import inspect
+from dataclasses import dataclass
+
+from kvcache.conformance.adapter import Adapter, Setup
+from kvcache.errors import InvalidInputError, KVCacheError
+
+BUILT_IN = {
+    "self": "kvcache.conformance.adapters.own:OwnCache",
+    "llama.cpp": "kvcache.conformance.adapters.llama_cpp:LlamaCpp",
+    "transformers": "kvcache.conformance.adapters.transformers:Transformers",
+    "vllm": "kvcache.conformance.adapters.vllm:Vllm",
+}
+IDENTITY = ("prompt", "salt", "adapter", "media", "positions", "checkpoint_at")
+OPERATIONS = (
+    *("batch", "abort", "fork", "truncate", "remove", "shift", "divide"),
+    *("checkpoint", "release", "save", "restore"),
+)
+VIEWS = ("read", "state", "length", "positions", "token_at", "cold", "used", "audit")
+
+
+@dataclass(frozen=True)
+class Description:
+    """`features` is what an adapter can do or be given; `views` is what it can show."""
+
+    engine: str
+    setups: tuple[Setup, ...]
+    examples: int
+    features: frozenset[str]
+    views: frozenset[str]
+
+
+def load(target: str | type[Adapter]) -> type[Adapter]:
+    found: object = target
+    if isinstance(target, str):
+        module, colon, name = BUILT_IN.get(target, target).partition(":")
+        if not (module and colon and name):
+            raise InvalidInputError(
+                f"unknown target {target!r}; give {', '.join(BUILT_IN)} or module:name"
+            )
+        try:
+            found = importlib.import_module(module)
+            for part in name.split("."):
+                found = getattr(found, part)
+        except KVCacheError:
+            raise
+        except Exception as error:
+            raise InvalidInputError(
+                f"cannot load {target}: {type(error).__name__}: {error}"
+            ) from error
+    if not (isinstance(found, type) and issubclass(found, Adapter)):
+        raise InvalidInputError(f"{target} is not a subclass of kvcache.conformance.Adapter")
+    return found
+
+
+def describe(adapter: type[Adapter]) -> Description:
+    def has(method: str) -> bool:
+        return getattr(adapter, method, None) not in (None, getattr(Adapter, method, None))
+
+    name, setups = adapter.__name__, adapter.setups
+    if not (has("begin") and has("step")):
+        raise InvalidInputError(f"{name} needs the methods begin and step")
+    if not (setups and isinstance(setups, list | tuple)) or not all(
+        isinstance(s, Setup) for s in setups
+    ):
+        raise InvalidInputError(f"{name}.setups must be a list of at least one Setup")
+    if has("save") != has("restore"):
+        raise InvalidInputError(f"{name} needs both save and restore, or neither")
+    parameters = inspect.signature(adapter.begin).parameters
+    identity = set(IDENTITY) & set(parameters) if "prompt" in parameters else set()
+    features = frozenset({*identity, *filter(has, OPERATIONS)})
+    views = frozenset(filter(has, VIEWS))
+    return Description(adapter.engine or name, tuple(setups), adapter.examples, features, views)

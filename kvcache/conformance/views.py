@@ -1,0 +1,171 @@
+"""Compare what a cache shows of a sequence with what the reference model says."""
+
+import pickle
+from typing import Any
+
+import numpy as np
+
+from kvcache.arrays import Array
+from kvcache.conformance import fingerprints
+from kvcache.conformance.adapter import Feed, Setup
+from kvcache.conformance.engine import Engine
+from kvcache.conformance.reference import Row, Sequence, visible
+from kvcache.conformance.violation import Violation
+from kvcache.errors import InvalidInputError
+from kvcache.layers import Attention, Recurrent, Shared
+
+Call = tuple[Any, ...]
+
+
+class Views:
+    def __init__(self, engine: Engine, setup: Setup, available: frozenset[str]) -> None:
+        self._engine, self._setup, self._available = engine, setup, available
+        self.attention: dict[int, tuple[int, Attention]] = {}  # the layer that has the rows
+        self.recurrent: dict[int, Recurrent] = {}
+        for number, layer in enumerate(setup.layers):
+            source = layer.source if isinstance(layer, Shared) else number
+            if isinstance(spec := setup.layers[source], Attention):
+                self.attention[number] = source, spec
+            elif isinstance(layer, Recurrent):
+                self.recurrent[number] = layer
+        self._verified: dict[int, dict[Call, bytes]] = {}
+
+    def verify(self, seq: int, model: Sequence, untouched: tuple[str, str] | None = None) -> None:
+        """Check all that the cache shows of a sequence.
+
+        If the sequence should be `untouched`, any fault breaks that rule, for that reason.
+        """
+        calls = self._calls(seq, model)
+        known = self._verified.get(seq, {}) if untouched else {}
+        self._verified[seq] = now = {}
+        for call, shown in zip(calls, self._engine.call_each(calls), strict=True):
+            shown = _plain(call[0], shown)
+            now[call] = pickle.dumps(shown)
+            if now[call] == known.get(call):
+                continue
+            try:
+                getattr(self, f"_{call[0]}")(model, shown, *call[2:])
+            except Violation as wrong:
+                rule, reason = untouched or (wrong.rule, "")
+                message = f"sequence {seq}{reason}: {wrong.message}"
+                raise Violation(rule, message, wrong.expected, wrong.actual) from None
+
+    def verify_result(self, feed: Feed, model: Sequence, edited: bool, result: Any) -> str | None:
+        """Check what a step returned, and say which kind of result it was, if it was checked."""
+        moves = max(row.moves for row in model.rows)
+        if "cold" in self._available:
+            if edited and not self._setup.exact_edits:
+                return None
+            cold = _array("cold", self._engine.call("cold", model.tokens, model.positions))
+            what = f"sequence {feed.seq}: the logits after token {len(model.rows) - 1}"
+            self._compare("logits", what, cold[None], _array("step", result)[None], moves)
+            return "logits"
+        if result is None:
+            return None
+        if not (isinstance(result, dict) and result.keys() <= self.attention.keys()):
+            raise InvalidInputError("step must return None, or a dict of attention by layer number")
+        for number, out in result.items():
+            expected = fingerprints.attention(*self.attention[number], model.rows, feed.q[number])
+            what = f"sequence {feed.seq}: layer {number}'s attention for token {{}}"
+            self._compare("attention", what, expected, _array("step", out), moves + 3, feed.start)
+        return "attention" if result else None
+
+    def _calls(self, seq: int, model: Sequence) -> list[Call]:
+        last = model.next_position
+        calls: list[Call] = [("length", seq), ("positions", seq)]
+        calls += [
+            ("token_at", seq, position) for position in sorted({0, last // 2, last - 2, last})
+        ]
+        calls += [("read", seq, number) for number in self.attention]
+        calls += [("state", seq, number) for number in self.recurrent]
+        return [call for call in calls if call[0] in self._available]
+
+    def _length(self, model: Sequence, shown: int) -> None:
+        if shown != len(model.rows):
+            raise Violation("positions", "its length is wrong", len(model.rows), shown)
+
+    def _positions(self, model: Sequence, shown: list[int]) -> None:
+        seen = (
+            visible(layer, model.rows, model.next_position) for _, layer in self.attention.values()
+        )
+        count = max(len(shown), max(map(len, seen), default=0))
+        expected = [row.position for row in _last(model.rows, count)]
+        if shown != expected:
+            raise Violation("positions", "its positions are wrong", expected, shown)
+
+    def _token_at(self, model: Sequence, shown: int, position: int) -> None:
+        if shown != (expected := model.token_at(position)):
+            raise Violation("positions", f"token_at({position}) is wrong", expected, shown)
+
+    def _read(self, model: Sequence, shown: list[Array], number: int) -> None:
+        source, layer = self.attention[number]
+        needed = len(visible(layer, model.rows, model.next_position))
+        if not needed <= len(shown[0]) <= len(model.rows):
+            allowed = needed if needed == len(model.rows) else f"{needed} to {len(model.rows)}"
+            raise Violation(
+                "rows", f"layer {number} has a wrong count of rows", allowed, len(shown[0])
+            )
+        if rows := _last(model.rows, len(shown[0])):
+            moves, first = np.array([row.moves for row in rows]), len(model.rows) - len(rows)
+            expected = fingerprints.keys_and_values(source, layer, rows)
+            for name, ours, theirs in zip(("key", "value"), expected, shown, strict=True):
+                self._compare(
+                    "rows", f"layer {number}'s {name} for token {{}}", ours, theirs, moves, first
+                )
+
+    def _state(self, model: Sequence, shown: dict[str, Array], number: int) -> None:
+        for name, expected in fingerprints.state_change(
+            number, self.recurrent[number], model.rows
+        ).items():
+            actual = shown.get(name, np.zeros_like(expected))
+            if not np.array_equal(expected, actual):
+                what = f"layer {number}'s state {name!r} after {len(model.rows)} tokens is wrong"
+                raise Violation("state", what, _sample(expected), _sample(actual))
+
+    def _compare(
+        self, rule: str, what: str, expected: Array, actual: Array, roundings: Any, first: int = 0
+    ) -> None:
+        """Row by row. Rounding errors are independent, so they grow as a square root."""
+        if expected.shape != actual.shape:
+            message = f"{what.format(f'{first} on')}: the shape is wrong"
+            raise Violation(rule, message, list(expected.shape), list(actual.shape))
+        with np.errstate(over="ignore", invalid="ignore"):
+            errors = np.square(expected - actual).reshape(len(expected), -1).mean(axis=1) ** 0.5
+        wrong = np.flatnonzero(~(errors <= self._setup.tolerance * np.sqrt(1 + roundings)))
+        if len(wrong):
+            row = wrong.item(0)
+            message = f"{what.format(first + row)}: off by {errors[row]:.2g} (root mean square)"
+            raise Violation(rule, message, _sample(expected[row]), _sample(actual[row]))
+
+
+def _last(rows: list[Row], count: int) -> list[Row]:
+    return rows[max(len(rows) - count, 0) :]
+
+
+def _sample(values: Array) -> list[float | str]:
+    """The first few values, in a form that JSON can hold."""
+    return [round(x, 4) if np.isfinite(x) else str(x) for x in values.ravel()[:4].tolist()]
+
+
+def _array(method: str, value: Any) -> Array:
+    try:
+        if value is None:
+            raise TypeError("it returned None")
+        return np.asarray(value, np.float32)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InvalidInputError(f"the adapter's {method} must give arrays: {error}") from None
+
+
+def _plain(method: str, shown: Any) -> Any:
+    """An adapter's answer in one standard form. A form that makes no sense is its author's slip."""
+    try:
+        if method == "read":
+            k, v = shown
+            return [_array(method, k), _array(method, v)]
+        if method == "state":
+            return {name: _array(method, array) for name, array in (shown or {}).items()}
+        return [int(each) for each in shown] if method == "positions" else int(shown)
+    except (TypeError, ValueError, AttributeError) as error:
+        raise InvalidInputError(
+            f"the adapter's {method} returned the wrong thing: {error}"
+        ) from None
