@@ -14,7 +14,20 @@ from kvcache.conformance.violation import Enough, Violation
 STEPS, ROUND = 20, 10
 SCENARIOS = (
     *("request", "request", "request", "decode", "batch", "abort", "fill", "fork"),
-    *("truncate", "draft", "edit", "edit", "save", "restore", "release", "chain", "chain"),
+    *(
+        "truncate",
+        "draft",
+        "edit",
+        "edit",
+        "save",
+        "restore",
+        "release",
+        "chain",
+        "lookalike",
+        "lookalike",
+        "echo",
+        "chain",
+    ),
 )
 
 

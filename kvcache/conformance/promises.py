@@ -42,13 +42,7 @@ class Promises:
     # What must succeed
 
     def step_fits(self, count: int) -> bool:
-        setup = self._setup
-        modest = len(self._live) <= setup.sequences and count <= setup.max_batch
-        return (
-            self.made("room")
-            and (not self._has_full or self._held() + count <= setup.capacity)
-            and (not self._bounded or (modest and not self._repeats))
-        )
+        return self.made("room") and self._within_sizes(count)
 
     def edit_fits(self, moved: int) -> bool:
         alone = len(self._live) == 1
@@ -70,10 +64,12 @@ class Promises:
         )
 
     def least_hit(self, sequence: Sequence, possible: list[Row]) -> int:
-        if not self.made("reuse") or self._taken > self._setup.capacity:
+        """All that matches, until something had to be evicted; with windows or state, a resend."""
+        if not self.made("reuse"):
             return 0
         if not self._bounded:
-            return len(reusable(sequence, self._released))
+            roomy = self._taken <= self._setup.capacity
+            return len(reusable(sequence, self._released)) if roomy else 0
         whole = possible and len(possible) == len(sequence.prompt) - 1
         is_resend = whole and self._resend and possible[-1].fingerprint == self._resend[1]
         return len(possible) if is_resend else 0
@@ -92,7 +88,7 @@ class Promises:
         self._repeats |= len({row.position for row in rows}) < len(rows)
 
     def stepping(self, names: list[int], count: int) -> None:
-        if not (self._resend and names == [self._resend[0]] and self.step_fits(count)):
+        if not (self._resend and names == [self._resend[0]] and self._within_sizes(count)):
             self._resend = None
 
     def stepped(self, seq: int) -> None:
@@ -123,6 +119,14 @@ class Promises:
             self._released.update(row.fingerprint for row in self._live[seq].rows)
         if self._resend and self._resend[0] != seq:
             self._resend = None
+        self._repeats &= bool(self.standings)
+
+    def _within_sizes(self, count: int) -> bool:
+        setup = self._setup
+        modest = len(self._live) <= setup.sequences and count <= setup.max_batch
+        return (not self._has_full or self._held() + count <= setup.capacity) and (
+            not self._bounded or (modest and not self._repeats)
+        )
 
     def _held(self) -> int:
         """The cells that live sequences need at most: forks share theirs, and hits may."""

@@ -10,9 +10,11 @@ from random import Random
 from typing import Any
 
 from kvcache.conformance.runner import Runner
+from kvcache.conformance.targets import IDENTITY
 from kvcache.layers import Attention
 
 _Prompt = tuple[list[int], dict[str, Any]]
+_IDENTITY = IDENTITY[1:]
 
 
 class Scenarios:
@@ -34,14 +36,40 @@ class Scenarios:
     def request(self, random: Random) -> None:
         """A prompt, maybe an answer, and maybe the end; maybe all of it again."""
         prompt = self._prompt(random)
-        for _ in range(random.choice([1, 1, 2])):
-            if (seq := self._begin(random, *prompt)) is None:
-                return
-            if random.random() < 0.9:
-                self._prefill(random, seq)
-                self._grow(random, seq, random.choice([0, 1, self._size(random)]))
-            if random.random() < 0.6:
-                self._release(seq)
+        if random.random() < 0.5:
+            self._send(random, *prompt, random.choice([None, 3 * max(self._units)]))
+        self._send(random, *prompt)
+
+    def lookalike(self, random: Random) -> None:
+        """Two prompts that barely differ: in one token, or in one part of the identity."""
+        tokens, options = self._prompt(random)
+        if not tokens:
+            return
+        ways = ["token", *(name for name in _IDENTITY[:-1] if name in self._features)]
+        way, other_tokens = random.choice(ways), list(tokens)
+        first = {} if way == "token" else {way: self._identity(random, way, len(tokens), None)}
+        if way == "token":
+            at = random.randrange(len(tokens))
+            other_tokens[at : at + 2] = reversed(tokens[at : at + 2])
+            other_tokens[at] ^= random.random() < 0.5 and tokens[at] < 2
+            second = {}
+        elif way in ("salt", "adapter") and {"salt", "adapter"} <= self._features:
+            options |= {"salt": None, "adapter": None}
+            second = {random.choice(["salt", "adapter"]): random.choice([first[way], "y"])}
+        else:
+            second = {way: self._identity(random, way, len(tokens), first[way])}
+        for prompt, identity in ((tokens, first), (other_tokens, second)):
+            self._send(random, prompt, fitted(options | identity, len(tokens)))
+
+    def echo(self, random: Random) -> None:
+        """Change a sequence and go on; then someone sends just what it has become."""
+        if "prompt" in self._features and (seq := self._any(random)) is not None:
+            self._focus = seq
+            random.choice([self.edit, self.edit, self.truncate])(random)
+            self._focus = None
+            self._grow(random, seq, random.choice([1, self._setup.block_size]))
+            self._remember(seq, [0])
+            self._send(random, *self._prompts[-1])
 
     def decode(self, random: Random) -> None:
         if (seq := self._any(random)) is not None:
@@ -144,6 +172,17 @@ class Scenarios:
     def _do(self, name: str, *arguments: Any) -> bool:
         return name in ("begin", "step", *self._features) and self._runner.run((name, *arguments))
 
+    def _send(
+        self, random: Random, prompt: list[int], options: dict[str, Any], answer: int | None = None
+    ) -> None:
+        if (seq := self._begin(random, prompt, options)) is None:
+            return
+        if random.random() < 0.9:
+            self._prefill(random, seq)
+            self._grow(random, seq, answer or random.choice([0, 1, self._size(random)]))
+        if random.random() < 0.6:
+            self._release(seq)
+
     def _size(self, random: Random, offset: int = 0) -> int:
         """A count of tokens that, from `offset`, ends at or beside an edge."""
         unit = random.choice(self._units)
@@ -228,7 +267,12 @@ class Scenarios:
         return self._do("release", seq)
 
     def _remember(self, seq: int, more: list[int]) -> None:
-        self._prompts.append((self._live[seq].tokens + more, self._options.get(seq, {})))
+        """Keep a sequence as it is now, and `more` tokens, as the stuff of later prompts."""
+        model, options = self._live[seq], dict(self._options.get(seq, {}))
+        if "positions" in self._features:
+            plain = model.positions == list(range(len(model.rows)))
+            options["positions"] = None if plain else model.positions
+        self._prompts.append((model.tokens + more, fitted(options, len(model.rows) + len(more))))
 
     def _prompt(self, random: Random) -> _Prompt:
         """Some of an earlier prompt or sequence, a new ending, and maybe another identity."""
@@ -245,7 +289,7 @@ class Scenarios:
             random, random.choice([not tokens, 1, self._size(random, len(tokens))])
         )
         options = fitted(old, len(tokens))
-        for name in ("salt", "adapter", "media", "positions", "checkpoint_at"):
+        for name in _IDENTITY:
             if name in self._features and random.random() < 0.15:
                 options[name] = self._identity(random, name, len(tokens), options.get(name))
         return tokens, {name: value for name, value in options.items() if value}
@@ -260,14 +304,14 @@ class Scenarios:
             strides = [int(not start < index < stop) for index in range(length)]
             strides[stop % length] += random.choice([0, 2, self._size(random)])
             return [total - 1 for total in itertools.accumulate(strides)]
-        return [start] if name == "checkpoint_at" else random.choice([None, "x", "y"])
+        return [start] if name == "checkpoint_at" else random.choice([None, "x", "x", "y"])
 
 
 def fitted(options: dict[str, Any], length: int) -> dict[str, Any]:
     """A prompt's options, cut or extended to suit a prompt of `length` tokens."""
     new = dict(options) if length else {}
     if "media" in new:
-        new["media"] = [item for item in new["media"] if item[1] <= length]
+        new["media"] = [item for item in new["media"] or () if item[1] <= length]
     if old := new.get("positions"):
         new["positions"] = [*old, *range(old[-1] + 1, old[-1] + 1 + length)][:length]
     return {name: value for name, value in new.items() if value}

@@ -1,10 +1,12 @@
 """Cut a failing script down to a few small operations that still fail."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from kvcache.conformance.runner import Operation, named_sequences
 from kvcache.conformance.scenarios import fitted
+from kvcache.conformance.targets import IDENTITY
 
 Script = list[Operation]
 
@@ -15,7 +17,13 @@ def shrink(script: Script, failing: Callable[[Script], Script | None]) -> Script
     improved = True
     while improved:
         improved = False
-        for candidates in (_without_a_sequence, _without_a_stretch, _rewired, _simpler_everywhere):
+        for candidates in (
+            _without_a_sequence,
+            _without_a_stretch,
+            _rewired,
+            _simpler_everywhere,
+            _pooled,
+        ):
             skip = 0
             while True:
                 for number, candidate in enumerate(candidates(script)):
@@ -87,8 +95,26 @@ def _rewired(script: Script) -> Iterator[Script]:
         (*each[:2], [0] * len(each[2]), *each[3:]) if each[0] in ("begin", "step") else each
         for each in script
     ]
-    for option in ("salt", "adapter", "media", "positions", "checkpoint_at"):
+    for option in IDENTITY[1:]:
         yield [_without_option(each, option) if each[0] == "begin" else each for each in script]
+
+
+def _pooled(script: Script) -> Iterator[Script]:
+    """Where only the amount of tokens matters, give one sequence's to another."""
+    steps = [at for at, operation in enumerate(script) if operation[0] == "step"]
+    for (name, seq, *rest), at in itertools.product(script, steps):
+        if name == "begin" and script[at][1] != seq:
+            own = [each[2] for each in script if each[:2] == ("step", seq)]
+            padded = [
+                *script[:at],
+                (*script[at][:2], sum([rest[0][:-1], *own], script[at][2])),
+                *script[at + 1 :],
+            ]
+            yield [each for each in padded if named_sequences(each)[-1] != seq]
+    for first, second in itertools.combinations(steps, 2):
+        for gains, loses in ((first, second), (second, first)):
+            joined = (*script[gains][:2], script[gains][2] + script[loses][2])
+            yield [joined if at == gains else each for at, each in enumerate(script) if at != loses]
 
 
 def _simpler_everywhere(script: Script) -> Iterator[Script]:

@@ -1,0 +1,88 @@
+"""Adapters that go wrong in ways that need a process of their own, or show very little."""
+
+import os
+import time
+
+import numpy as np
+
+import kvcache as kv
+from kvcache.conformance import Adapter, Setup
+from tests.conformance.toy import Toy
+
+
+class Bare(Adapter):
+    setups = (Setup([kv.Attention(1, 8)], vocabulary=100),)
+    examples = 20
+
+    def begin(self, seq):
+        print("engines are noisy")
+
+    def step(self, feed):
+        pass
+
+
+class Dies(Bare):
+    def fork(self, seq, new):
+        os.abort()
+
+
+class Hangs(Bare):
+    def fork(self, seq, new):
+        time.sleep(600)
+
+
+class CannotBeBuilt(Bare):
+    def __init__(self, setup):
+        raise OSError("no model file")
+
+
+class DiesWhileBuilt(Bare):
+    def __init__(self, setup):
+        os._exit(3)
+
+
+class ShowsNonsense(Bare):
+    def read(self, seq, layer):
+        return None
+
+
+class OnlyHits(Bare):
+    """Takes any prompt of a length that it has seen for a hit."""
+
+    def __init__(self, setup):
+        self.lengths = set()
+
+    def begin(self, seq, prompt):
+        return len(prompt) - 1 if len(prompt) in self.lengths else 0
+
+    def step(self, feed):
+        self.lengths.add(feed.start + len(feed.tokens))
+
+
+class OnlyLogits(Bare):
+    """A fork is the same list as its parent."""
+
+    def __init__(self, setup):
+        self.tokens = {}
+
+    def begin(self, seq):
+        self.tokens[seq] = []
+
+    def fork(self, seq, new):
+        self.tokens[new] = self.tokens[seq]
+
+    def step(self, feed):
+        self.tokens[feed.seq] += feed.tokens
+        return self.cold(self.tokens[feed.seq], None)
+
+    def cold(self, tokens, positions):
+        return np.array([len(tokens), sum(tokens)])
+
+
+class ThreeFaults(Toy):
+    def bug(self, name):
+        return name in (
+            "a save leaves the state out",
+            "an abort leaks a cell",
+            "adapter is not hashed",
+        )

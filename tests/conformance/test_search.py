@@ -1,0 +1,91 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import kvcache as kv
+from kvcache import conformance
+from kvcache.conformance.adapters.own import OwnCache
+from tests.conformance import adapters
+
+
+def names(finding):
+    return [operation[0] for operation in finding.operations]
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_the_library_passes_in_every_mix_of_layers_and_every_format(seed):
+    report = conformance.check("self", seed=seed, examples=len(OwnCache.setups), isolate=False)
+    assert not report.findings, report
+    assert not [gap for gap in report.not_checked if "never succeeded" in gap]
+
+
+def test_a_run_goes_on_and_reports_each_fault_once():
+    report = conformance.check(adapters.ThreeFaults, isolate=False)
+    assert sorted(finding.rule for finding in report.findings) == ["hit", "leak", "state"]
+
+
+def test_a_seed_gives_the_same_report():
+    first, second, other = (
+        conformance.check(adapters.ThreeFaults, seed=seed, examples=15, isolate=False)
+        for seed in (1, 1, 2)
+    )
+    assert first == second
+    assert first.operations != other.operations
+
+
+@pytest.mark.parametrize(
+    ("adapter", "rule"), [(adapters.OnlyHits, "hit"), (adapters.OnlyLogits, "logits")]
+)
+def test_an_engine_that_shows_only_hits_or_only_logits_is_checked(adapter, rule):
+    assert [finding.rule for finding in conformance.check(adapter).findings] == [rule]
+
+
+@pytest.mark.parametrize(("adapter", "rule"), [(adapters.Dies, "crash"), (adapters.Hangs, "hang")])
+def test_a_crash_or_a_hang_is_a_finding_and_the_run_goes_on(adapter, rule):
+    report = conformance.check(adapter, timeout=1)
+    (finding,) = report.findings
+    assert (finding.rule, names(finding), report.examples) == (rule, ["begin", "fork"], 20)
+
+
+def test_a_findings_script_fails_by_itself(tmp_path):
+    (finding,) = conformance.check(adapters.OnlyLogits).findings
+    done = subprocess.run(
+        [sys.executable, "-c", finding.script],
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+    assert f"AssertionError: [logits] {finding.message}" in done.stderr
+
+
+def test_what_was_not_checked_is_listed():
+    report = conformance.check(adapters.OnlyLogits, without=["fork"])
+    assert not report.findings
+    assert "fork: left out" in report.not_checked
+    assert "truncate, remove, shift" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [
+        (adapters.CannotBeBuilt, "no model file"),
+        (adapters.DiesWhileBuilt, "could not be set up"),
+        (adapters.ShowsNonsense, "read returned the wrong thing"),
+        (conformance.Adapter, "needs the methods begin and step"),
+        (dict, "not a subclass"),
+        ("nowhere:Adapter", "No module named 'nowhere'"),
+        ("ollama", "unknown target"),
+    ],
+)
+def test_a_failure_of_the_set_up_is_an_error_and_never_a_finding(target, message):
+    with pytest.raises(kv.InvalidInputError, match=message):
+        conformance.check(target)
+
+
+def test_the_reference_model_shares_nothing_with_the_fast_path():
+    folder = Path(conformance.__file__).parent
+    source = (folder / "reference.py").read_text() + (folder / "fingerprints.py").read_text()
+    imported = {line.split()[1] for line in source.splitlines() if line.startswith("from kvcache")}
+    assert imported == {"kvcache.layers", "kvcache.arrays", "kvcache.conformance.reference"}
