@@ -163,11 +163,15 @@ class Scenarios:
         self._focus = None
 
     def wind_down(self) -> None:
-        """Some faults show only in a later step, or once all is released."""
+        """Some faults show only in a later step, once all is released, or in what was saved."""
         for seq in list(self._live):
             self._do("step", seq, [0])
         for seq in list(self._live):
             self._release(seq)
+        for name in list(self._runner.saved)[-6:]:
+            if self._do("restore", new := next(self._names), name):
+                self._do("step", new, [0])
+                self._release(new)
 
     def _do(self, name: str, *arguments: Any) -> bool:
         return name in ("begin", "step", *self._features) and self._runner.run((name, *arguments))
@@ -215,6 +219,7 @@ class Scenarios:
         return last if recent else random.choice(list(self._live))
 
     def _parts(self, random: Random) -> list[tuple[int, list[int]]]:
+        self._any(random)
         chosen = random.sample(list(self._live), min(len(self._live), random.randint(1, 3)))
         return [
             (seq, self._tokens(random, random.choice([1, self._size(random)]))) for seq in chosen

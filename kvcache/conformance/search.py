@@ -20,8 +20,9 @@ from kvcache.errors import InvalidInputError
 from kvcache.extras import require
 
 FEATURES = (*targets.IDENTITY, *targets.OPERATIONS)
-_DEFAULT_SECONDS = 40
-_SHRINK_SECONDS = 8
+_DEFAULT_SECONDS = 45
+_SHRINK_SECONDS = 6
+_MOST_DEATHS = 3  # of the engine in one set-up, before the others get its turns
 _BASIC = frozenset({"prompt", "release"})
 _FATAL = ("crash", "hang")
 
@@ -99,7 +100,7 @@ class _Search:
         self._turns: list[int] = []
         self._turn = 0  # the number of the present example's set-up
         self._avoided: dict[int, set[frozenset[str]]] = collections.defaultdict(set)
-        self._deadly: set[int] = set()
+        self._deaths: collections.Counter[int] = collections.Counter()
         self._findings: list[Finding] = []
         self._tally: collections.Counter[tuple[str, str]] = collections.Counter()
         self._done = self._hangs = 0
@@ -126,39 +127,58 @@ class _Search:
                 self._cut_short = f"{self._wanted - self._done:,} examples: {why}"
                 raise Enough
         if not self._turns:  # each set-up gets its turn before any has a second
-            count = len(self._description.setups)
-            self._turns = self._random.sample(range(count), count)
+            every = range(len(self._description.setups))
+            usable = [turn for turn in every if self._deaths[turn] < _MOST_DEATHS] or list(every)
+            self._turns = self._random.sample(usable, len(usable))
         self._turn = self._turns.pop()
         setup = self._description.setups[self._turn]
         return Runner(self._engine, self._description, setup), self._features()
 
     def ended(self, runner: Runner, violation: Violation | None) -> None:
-        self._done += 1
+        self._done += bool(runner.trace)
         self._tally += runner.tally
         if violation is None:
             return
         self._hangs += violation.rule == "hang"
-        if not self._engine.alive:
-            self._deadly.add(self._turn)
-        for known in self._findings:
-            if _explains(known, violation.rule, runner.trace) and self._recurs(known, runner.setup):
-                self._avoided[self._turn].add(ingredients(known.operations))
-                return
-        new = self._shrunk(runner.setup, runner.trace, violation)
+        self._deaths[self._turn] += not self._engine.alive
+        if (news := self._unexplained(runner.setup, runner.trace, violation)) is None:
+            return
+        new = self._shrunk(runner.setup, *news)
         self._avoided[self._turn].add(ingredients(new.operations))
         for at, old in enumerate(self._findings):
-            if _same(new, old) or (
-                _explains(new, old.rule, old.operations) and self._recurs(new, old.setup)
-            ):
-                self._findings[at] = min(old, new, key=lambda each: len(each.operations))
+            if _same(new, old):
+                self._findings[at] = min(old, new, key=_complexity)
                 return
         self._findings.append(new)
+
+    def _unexplained(
+        self, setup: Setup, script: list[Operation], violation: Violation
+    ) -> tuple[list[Operation], Violation] | None:
+        """The failure, unless it goes away without a feature that some known fault needs."""
+        for known in self._findings:
+            needs = ingredients(known.operations)
+            same_error = (
+                known.rule == violation.rule == "crash" and known.actual == violation.actual
+            )
+            if same_error or (
+                _explains(known, violation.rule, script) and self._recurs(known, setup)
+            ):
+                if needs <= ingredients(script):
+                    self._avoided[self._turn].add(needs)
+                for name in sorted(needs & set(targets.OPERATIONS)) if self._engine.alive else ():
+                    rest = [operation for operation in script if operation[0] != name]
+                    ran, wrong = _run(self._engine, self._description, setup, rest)
+                    if wrong and len(rest) < len(script):
+                        return self._unexplained(setup, ran, wrong)
+                return None
+        return script, violation
 
     def _recurs(self, known: Finding, setup: Setup) -> bool:
         """Whether a known fault is there in this set-up too."""
         if setup is known.setup or known.rule == "hang":
             return True
-        return _run(self._engine, self._description, setup, known.operations)[1] is not None
+        _, wrong = _run(self._engine, self._description, setup, known.operations)
+        return wrong is not None and wrong.rule == known.rule
 
     def _features(self) -> frozenset[str]:
         """A random subset, since one feature can hide another's fault.
@@ -168,9 +188,11 @@ class _Search:
         random, share = self._random, self._random.choice([0.6, 0.9, 1.0])
         allowed = sorted(self._description.features - self._left_out)
         chosen = {f for f in allowed if random.random() < (0.9 if f in _BASIC else share)}
+        if "save" in chosen:
+            chosen |= {"restore"} - self._left_out
         for needs in sorted(self._avoided[self._turn], key=sorted):
-            if needs and needs <= chosen and (self._turn in self._deadly or random.random() < 0.8):
-                chosen.remove(random.choice(sorted(needs)))
+            if needs and needs <= chosen and (self._deaths[self._turn] or random.random() < 0.8):
+                chosen.remove(random.choice(sorted(needs - {"restore"})))
         return frozenset(chosen)
 
     def _shrunk(self, setup: Setup, script: list[Operation], violation: Violation) -> Finding:
@@ -258,10 +280,15 @@ def _explains(known: Finding, rule: str, script: list[Operation]) -> bool:
 
 
 def _same(a: Finding, b: Finding) -> bool:
-    """Whether two shrunk findings tell the same story: the same error, or rule and features."""
+    """Whether two shrunk findings tell one story: the same error, or rule and basic features."""
     if a.rule == b.rule == "crash":
         return bool(a.actual == b.actual)
-    return a.rule == b.rule and ingredients(a.operations) == ingredients(b.operations)
+    ours, theirs = ingredients(a.operations), ingredients(b.operations)
+    return a.rule == b.rule and (ours == theirs or (ours < theirs and a.setup is b.setup))
+
+
+def _complexity(finding: Finding) -> tuple[int, int]:
+    return len(ingredients(finding.operations)), len(finding.operations)
 
 
 def _run(

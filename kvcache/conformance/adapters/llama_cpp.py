@@ -6,7 +6,7 @@ import os
 import struct
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -21,6 +21,7 @@ os.environ.setdefault("GGML_NO_BACKTRACE", "1")  # or each failed assertion star
 llama = require("llama_cpp", "llama-cpp")
 
 _SLOTS = 8
+_MICRO_BATCH = 32
 _NO_ROOM = 1
 
 
@@ -47,13 +48,15 @@ def _model(depth: int, window: int | None, deep: bool) -> tuple[TinyModel, Any]:
 
 
 class LlamaCpp(Adapter):
-    setups = (
+    """Each `llama_decode` is one micro-batch."""
+
+    setups: ClassVar[tuple[Setup, ...]] = (
         _setup([None]),
         _setup([8, None]),
-        _setup([None, None], deep=True),
         _setup([8, None], 512, deep=True),
-        _setup([8]),
     )
+    n_batch = _MICRO_BATCH
+    examples = 400
     engine = f"llama.cpp in llama-cpp-python {llama.__version__}"
 
     def __init__(self, setup: Setup) -> None:
@@ -61,8 +64,8 @@ class LlamaCpp(Adapter):
         window = getattr(setup.layers[0], "window", None)
         self.tiny, model = _model(len(setup.layers), window, not setup.exact_edits)
         params = llama.llama_context_default_params()
-        params.n_ctx = params.n_batch = setup.capacity
-        params.n_ubatch, params.n_seq_max = 32, _SLOTS
+        params.n_ctx, params.n_batch = setup.capacity, self.n_batch
+        params.n_ubatch, params.n_seq_max = _MICRO_BATCH, _SLOTS
         params.n_threads = params.n_threads_batch = 1
         params.kv_unified, params.swa_full = True, False
         params.type_k = params.type_v = llama.GGML_TYPE_F32
@@ -83,7 +86,7 @@ class LlamaCpp(Adapter):
 
     def batch(self, feeds: list[Feed]) -> list[Array]:
         total = sum(len(feed.tokens) for feed in feeds)
-        if total > self.setup.capacity:
+        if total > min(self.n_batch, self.setup.capacity):
             raise Refused("more tokens than n_batch")
         batch, lasts = llama.llama_batch_init(total, 0, 1), []
         for feed in feeds:
@@ -179,3 +182,10 @@ class LlamaCpp(Adapter):
         least = llama.llama_memory_seq_pos_min(self.memory, self.slots[seq])
         if self.tiny.window and positions and not 0 <= least <= positions[0]:
             raise Refused("llama_memory_seq_pos_min says that the window has moved on")
+
+
+class LlamaCppCorners(LlamaCpp):
+    """Batches longer than the window pool, and a model with no full layer."""
+
+    setups = (_setup([8, None], 512, deep=True), _setup([8]))
+    n_batch = 512

@@ -34,8 +34,9 @@ class TinyModel:
             {name: matrix(rows) for name, rows in (sizes | {"output": HIDDEN}).items()}
             for _ in range(depth)
         ]
-        for layer in self._layers[1:]:
-            layer["output"] *= deep
+        self._active = self._layers if deep else self._layers[:1]
+        for layer in self._layers[len(self._active) :]:
+            layer["output"][...] = 0
 
     def write(self, path: Path) -> None:
         writer = require("gguf", "llama-cpp").GGUFWriter(path, "gemma3" if self.window else "llama")
@@ -77,15 +78,16 @@ class TinyModel:
     def logits(self, tokens: list[int], positions: list[int]) -> Array:
         at = np.array(positions)
         x = self._embedding[tokens].astype(np.float64) * (HIDDEN**0.5 if self.window else 1)
-        for number, layer in enumerate(self._layers):
+        for number, layer in enumerate(self._active):
+            asked = slice(-1 if layer is self._active[-1] else 0, None)  # only the last row counts
             q, k, v = ((_norm(x) @ layer[n].T).reshape(len(x), -1, HEAD_DIM) for n in "qkv")
             if self.window:
                 q, k = _norm(q), _norm(k)
-            scores = self._turned(q, at) @ self._turned(k, at).conj().swapaxes(1, 2)
-            weights = np.tril(np.exp(scores.real / HEAD_DIM**0.5))
+            scores = self._turned(q[asked], at[asked]) @ self._turned(k, at).conj().swapaxes(1, 2)
+            weights = np.exp(scores.real / HEAD_DIM**0.5) * np.tri(len(x), dtype=bool)[asked]
             if self.window and number % 2 == 0:
-                weights *= at[:, None] - at < self.window
-            mixed = weights @ v.swapaxes(0, 1) / weights.sum(axis=2, keepdims=True)
+                weights *= at[asked, None] - at < self.window
+            x, mixed = x[asked], weights @ v.swapaxes(0, 1) / weights.sum(axis=2, keepdims=True)
             out = mixed.swapaxes(0, 1).reshape(len(x), -1) @ layer["output"].T
             x = x + (_norm(out) if self.window else out)
         logits: Array = self._embedding @ _norm(x[-1])
