@@ -8,15 +8,26 @@ import re
 import sys
 from pathlib import Path
 
-from benchmarks import attention, bookkeeping, soak
-from benchmarks.harness import MissingPeer
+from benchmarks import attention, bookkeeping, codecs, prefixes, quality, soak, startup
+from benchmarks.harness import MissingPeer, Table, peer
 
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 BENCHMARKS = {
     run.__name__: run
-    for run in (attention.decode, bookkeeping.index, bookkeeping.step, bookkeeping.crowd, soak.soak)
+    for run in (
+        *(
+            codecs.bandwidth,
+            attention.decode,
+            attention.formats,
+            attention.turns,
+            attention.threads,
+        ),
+        *(attention.prefill, codecs.quantise, codecs.dequantise, prefixes.prefixes),
+        *(bookkeeping.crowd, bookkeeping.index, bookkeeping.step, startup.startup, soak.soak),
+        quality.quality,
+    )
 }
-PACKAGES = ("numpy", "numba", "llama-cpp-python")
+PACKAGES = ("numpy", "numba", "llama-cpp-python", "torch", "vllm")
 
 
 def machine() -> str:
@@ -41,17 +52,26 @@ def main() -> None:
     if unknown := set(arguments.names) - set(BENCHMARKS):
         parser.error(f"there is no benchmark {unknown.pop()!r}")
     print(machine(), end="\n\n")
-    page = PAGE.read_text() if arguments.write else ""
     for name in arguments.names or BENCHMARKS:
         try:
-            section = BENCHMARKS[name]().markdown()
+            table = BENCHMARKS[name]()
+            print(table.markdown(), flush=True)
+            if arguments.write:
+                _write(name, table)
         except MissingPeer as missing:
             print(f"SKIPPED {name}: {missing} is not installed\n", file=sys.stderr)
-            continue
-        print(section, flush=True)
-        page = _replace(_replace(page, name, section), "machine", f"Measured on: {machine()}.\n")
-        if arguments.write:
-            PAGE.write_text(page)
+
+
+def _write(name: str, table: Table) -> None:
+    section = table.markdown()
+    if table.draw:
+        figure = peer("matplotlib.figure").Figure(figsize=(7, 4), layout="constrained")
+        table.draw(figure.subplots())
+        (PAGE.parent / "plots").mkdir(exist_ok=True)
+        figure.savefig(PAGE.parent / "plots" / f"{name}.png", dpi=100)
+        section += f"\n![{table.title}](plots/{name}.png)\n"
+    page = _replace(PAGE.read_text("utf-8"), "machine", f"Measured on: {machine()}.\n")
+    PAGE.write_text(_replace(page, name, section), "utf-8")
 
 
 def _replace(page: str, name: str, text: str) -> str:

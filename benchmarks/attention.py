@@ -1,41 +1,197 @@
-"""Attention through `Step.attend`, beside ggml."""
+"""Attention through `Step.attend`, beside ggml and torch."""
 
 import contextlib
 import functools
+import tracemalloc
 
 import numpy as np
 
 import kvcache as kv
 from benchmarks import ggml
-from benchmarks.harness import Table, against, duration, in_turns
+from benchmarks.harness import Table, against, duration, in_turns, normal, peer
+from kvcache.formats.table import FORMATS
+
+TARGETS = {"f16": 2.5, "q8_0": 3, "q4_0": 5}
+SHAPES = [(32, 8, 128), (16, 4, 64), (16, 4, 256), (28, 4, 128), (8, 8, 128), (12, 12, 64)]
+CONTEXTS = (4096, 16_384, 65_536)
 
 
-def normal(*shape):
-    return np.random.default_rng(shape).standard_normal(shape, np.float32)
-
-
-def open_step(name, k, v, queries=1, threads=1):
-    """A step that has written the last `queries` of the rows `k` and `v`."""
+def attender(name, k, v, q, threads=1):
+    """A call that attends with `q`, in a step that has written the last of the rows `k` and `v`."""
     cache = kv.Cache([kv.Attention(*k.shape[1:])], len(k), k=name, v=name, threads=threads)
-    seq = cache.begin()
-    with cache.step({seq: np.zeros(len(k) - queries, int)}) as step:
-        step.write(0, k[:-queries], v[:-queries])
-    step = cache.step({seq: [0] * queries})
-    step.write(0, k[-queries:], v[-queries:])
-    return step
+    seq, old = cache.begin(), len(k) - len(q)
+    with cache.step({seq: np.zeros(old, int)}) as step:
+        step.write(0, k[:old], v[:old])
+    step = cache.step({seq: [0] * len(q)})
+    step.write(0, k[old:], v[old:])
+    return functools.partial(step.attend, 0, q)
+
+
+def _beside_ggml(name, k, v, q):
+    ours = attender(name, k, v, q)
+    packed = (kv.quantize(x, name).swapaxes(0, 1) for x in (k, v))
+    with contextlib.closing(ggml.FlashAttention(name, q[0], *packed)) as theirs:
+        np.testing.assert_allclose(ours()[0], theirs(), atol=2e-2)  # ggml sums f16 values in f16
+        return in_turns(ours, theirs, seconds=0.5)
 
 
 def decode() -> Table:
     table = Table(
         "Decode attention",
-        "One query token on one thread, beside ggml's flash attention on the same bytes.",
-        ["heads", "tokens", "format", "kvcache", "ggml", "ratio", "target"],
+        "One query token on one thread, beside ggml's flash attention on the same bytes. Heads are "
+        "query/KV × size. Each cell is our time, and how many times as fast that is. The targets "
+        "are 2.5× for f16, 3× for q8_0 and 5× for q4_0, and 1× with one query head a KV head.",
+        ["heads", "tokens", *TARGETS],
+    )
+    lines = {}
+    for heads, kv_heads, dim in SHAPES:
+        (k, v), q = normal(2, max(CONTEXTS), kv_heads, dim), normal(1, heads, dim)
+        for tokens in CONTEXTS:
+            cells = []
+            for name, target in TARGETS.items():
+                ours, theirs = _beside_ggml(name, k[:tokens], v[:tokens], q)
+                missed = theirs / ours < (target if heads > kv_heads else 1)
+                cells.append(f"{duration(ours)}, {theirs / ours:.2f}×{' **missed**' * missed}")
+                if (heads, kv_heads, dim) == SHAPES[0]:
+                    lines.setdefault(name, []).append((ours * 1e3, theirs * 1e3))
+            table.add(f"{heads}/{kv_heads} × {dim}", tokens, *cells)
+
+    def draw(axes):
+        for colour, (name, times) in enumerate(lines.items()):
+            for who, style, each in zip(
+                ("kvcache", "ggml"), ("o-", "x--"), np.transpose(times), strict=True
+            ):
+                axes.loglog(CONTEXTS, each, f"C{colour}{style}", label=f"{who} {name}")
+        axes.set_xticks(CONTEXTS, [f"{tokens:,}" for tokens in CONTEXTS])
+        axes.set_xticks([], minor=True)
+        axes.set(
+            xlabel="tokens", ylabel="milliseconds", title="Decode attention, 32/8 heads of 128"
+        )
+        axes.legend(ncols=3)
+
+    table.draw = draw
+    return table
+
+
+def formats() -> Table:
+    table = Table(
+        "Decode attention in every format",
+        "32/8 heads of 128 and 16,384 tokens, on one thread. Each ratio is from its own pair of runs.",
+        ["format", "time", "GB/s of rows", "as fast as ggml", "time beside our q4_0", "target"],
     )
     (k, v), q = normal(2, 16_384, 8, 128), normal(1, 32, 128)
-    ours = functools.partial(open_step("q8_0", k, v).attend, 0, q)
-    packed = (kv.quantize(x, "q8_0").swapaxes(0, 1) for x in (k, v))
-    with contextlib.closing(ggml.FlashAttention("q8_0", q[0], *packed)) as theirs:
-        np.testing.assert_allclose(ours()[0], theirs(), atol=5e-3)
-        a, b = in_turns(ours, theirs)
-    table.add("32/8 × 128", 16_384, "q8_0", duration(a), duration(b), *against(b / a, 2))
+    base = attender("q4_0", k, v, q)
+    for name in FORMATS:
+        ours, q4_0 = in_turns(attender(name, k, v, q), base, seconds=0.5)
+        pair = _beside_ggml(name, k, v, q) if name in ggml.TYPES else None
+        speed = f"{2 * kv.quantize(k, name).nbytes / ours / 1e9:.1f}"
+        faster = f"{pair[1] / pair[0]:.2f}×" if pair else ""
+        table.add(
+            name,
+            duration(ours),
+            speed,
+            faster,
+            *against(ours / q4_0, most=1.5 if name == "tq4" else None),
+        )
     return table
+
+
+def turns() -> Table:
+    table = Table(
+        "Sequences grown in turns",
+        "Decode attention (32/8 heads of 128) on one of 8 sequences that each grew to 4,096 tokens a "
+        "token at a time, beside one written in a single step. In a full cache, every new cell came "
+        "from evicting an old prompt.",
+        ["format", "cache", "in turns", "contiguous", "ratio", "target"],
+    )
+    (k, v), q = normal(2, 4096, 8, 128), normal(1, 32, 128)
+    for name, full in (
+        ("f16", False),
+        ("q8_0", False),
+        ("q4_0", False),
+        ("f16", True),
+        ("q8_0", True),
+    ):
+        cache = kv.Cache([kv.Attention(8, 128)], 8 * len(k), k=name, v=name, threads=1)
+        for number in range(8 * full):
+            with cache.begin() as old, cache.step({old: [number] * len(k)}) as step:
+                step.write(0, k, v)
+        live = [cache.begin(salt=number) for number in range(8)]
+        for at in range(len(k) - 1):
+            with cache.step({seq: [0] for seq in live}) as step:
+                step.write(0, k[[at] * 8], v[[at] * 8])
+        step = cache.step({live[3]: [0]})
+        step.write(0, k[-1:], v[-1:])
+        grown, whole = functools.partial(step.attend, 0, q), attender(name, k, v, q)
+        assert grown().tobytes() == whole().tobytes()
+        a, b = in_turns(grown, whole)
+        table.add(
+            name, "full" if full else "empty", duration(a), duration(b), *against(a / b, most=1.2)
+        )
+    return table
+
+
+def threads() -> Table:
+    torch = peer("torch")
+    table = Table(
+        "Two threads",
+        "Decode attention on 65,536 tokens. The run checks that the bits are the same, and that "
+        "torch's thread count is untouched.",
+        ["heads", "format", "two", "one", "ratio", "target"],
+    )
+    before = torch.get_num_threads()
+    for (heads, kv_heads, dim), name in (
+        (SHAPES[0], "f16"),
+        (SHAPES[0], "q8_0"),
+        ((8, 1, 256), "q4_0"),
+    ):
+        (k, v), q = normal(2, 65_536, kv_heads, dim), normal(1, heads, dim)
+        calls = [attender(name, k, v, q, threads) for threads in (2, 1)]
+        assert calls[0]().tobytes() == calls[1]().tobytes()
+        two, one = in_turns(*calls)
+        table.add(
+            f"{heads}/{kv_heads} × {dim}",
+            name,
+            duration(two),
+            duration(one),
+            *against(one / two, 1.5),
+        )
+    assert torch.get_num_threads() == before
+    return table
+
+
+def prefill() -> Table:
+    torch = peer("torch")
+    table = Table(
+        "Prefill attention",
+        "512 queries on 4,096 keys on one thread, beside torch's float32 SDPA with the same causal "
+        "mask. Memory is the peak that one call allocates, its output included.",
+        ["heads", "format", "kvcache", "torch", "ratio", "target", "memory", "at 16,384 keys"],
+    )
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    mask = torch.ones(512, 4096, dtype=torch.bool).tril(4096 - 512)
+    for (heads, kv_heads, dim), name in zip(
+        [*SHAPES[:3], SHAPES[4]], ("f32", "q8_0", "tq4", "f16"), strict=True
+    ):
+        (k, v), q = normal(2, 16_384, kv_heads, dim), normal(512, heads, dim)
+        short, long = attender(name, k[:4096], v[:4096], q), attender(name, k, v, q)
+        tensors = (torch.tensor(x[:4096]).transpose(0, 1).contiguous()[None] for x in (q, k, v))
+        sdpa = functools.partial(
+            torch.nn.functional.scaled_dot_product_attention, *tensors, mask, enable_gqa=True
+        )
+        a, b = in_turns(short, sdpa, least=3)
+        shape = f"{heads}/{kv_heads} × {dim}"
+        table.add(
+            shape, name, duration(a), duration(b), *against(b / a, 0.8), _peak(short), _peak(long)
+        )
+    torch.set_num_threads(before)
+    return table
+
+
+def _peak(call) -> str:
+    tracemalloc.start()
+    call()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return f"{peak / 2**20:.1f} MiB"

@@ -57,6 +57,13 @@ def quantizer(name: str, values: np.ndarray, out: np.ndarray):
     )
 
 
+def reference_bytes(name: str, values: np.ndarray, row_bytes: int) -> np.ndarray:
+    """What the routine that defines the format makes of rows of values."""
+    out = np.zeros((len(values), row_bytes), np.uint8)
+    _row_routine(f"quantize_row_{name}_ref", values, out, values.size)()
+    return out
+
+
 def dequantizer(name: str, packed: np.ndarray, out: np.ndarray):
     """A call to ggml's fastest routine for unpacking the format."""
     routines = {"f16": "ggml_cpu_fp16_to_fp32", "bf16": "ggml_cpu_bf16_to_fp32"}

@@ -1,13 +1,27 @@
 """Timing, and the tables that benchmarks return."""
 
+import importlib
 import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
+
 
 class MissingPeer(Exception):
     """A benchmark needs something that is not installed."""
+
+
+def peer(module: str):
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingPeer(error.name) from None
+
+
+def normal(*shape: int) -> np.ndarray:
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
 def in_turns(*calls: Callable[[], object], seconds: float = 1.0, least: int = 5) -> list[float]:
@@ -53,6 +67,8 @@ class Table:
     method: str
     header: list[str]
     rows: list[list[object]] = field(default_factory=list)
+    draw: Callable[[object], None] | None = None
+    """Draws a plot on matplotlib axes."""
 
     def add(self, *cells: object) -> None:
         self.rows.append([f"{cell:,}" if type(cell) is int else cell for cell in cells])

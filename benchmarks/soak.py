@@ -6,7 +6,7 @@ import random
 import numpy as np
 
 import kvcache as kv
-from benchmarks.harness import MissingPeer, Table
+from benchmarks.harness import Table, peer
 
 REQUESTS = 100_000
 ROPE = kv.Rope()
@@ -77,10 +77,7 @@ class Server:
 
 
 def soak() -> Table:
-    try:
-        import psutil
-    except ImportError:
-        raise MissingPeer("psutil") from None
+    psutil = peer("psutil")
     table = Table(
         "Soak",
         f"{REQUESTS:,} requests through a cache of 512 cells, with tensors: new chats, next turns, "

@@ -33,6 +33,7 @@ class Cache:
         rewind: tokens kept behind every window, for rejected drafts and small edits.
         block_size: tokens hashed together. Reuse is to the token whatever it is.
         prefix_caching: whether prompts reuse what earlier sequences computed.
+        exact_recent: in quantised layers, each query sees this many last keys and values at f16.
         eviction: which cached prefix goes first.
         tensors: False for bookkeeping only, in which nothing is written or attended.
         threads: for long attention; by default one a processor. The result is the same.
@@ -53,6 +54,7 @@ class Cache:
         rewind: int = Settings.rewind,
         block_size: int = Settings.block_size,
         prefix_caching: bool = Settings.prefix_caching,
+        exact_recent: int = Settings.exact_recent,
         eviction: str = Settings.eviction,
         tensors: bool = Settings.tensors,
         threads: int | None = Settings.threads,
@@ -69,6 +71,7 @@ class Cache:
             rewind=rewind,
             block_size=block_size,
             prefix_caching=prefix_caching,
+            exact_recent=exact_recent,
             eviction=eviction,
             tensors=tensors,
             threads=threads,

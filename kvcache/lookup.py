@@ -1,5 +1,7 @@
 """Find the storage behind a layer number that a caller gave, or say why there is none."""
 
+from typing import cast
+
 from kvcache import inputs
 from kvcache.core.manager import Manager
 from kvcache.core.track import Track
@@ -7,35 +9,31 @@ from kvcache.errors import InvalidInputError, UnsupportedError
 from kvcache.layers import Attention, Layer, Recurrent, Shared
 from kvcache.pools.attention import AttentionHolding, AttentionPool
 from kvcache.pools.recurrent import RecurrentHolding
-from kvcache.pools.rows import Rows
 
 
-def attention_layer(manager: Manager, layer: int) -> tuple[int, Rows]:
-    """The layer that stores the rows which `layer` attends on, and those rows."""
+def attention_layer(manager: Manager, layer: int) -> tuple[int, list[AttentionPool]]:
+    """The layer that stores the rows which `layer` attends on, and the pools that they are in.
+
+    A second pool has the recent ones again, exactly.
+    """
     number, kind = _layer(manager, layer)
     if isinstance(kind, Shared):
         number = kind.source
     elif not isinstance(kind, Attention):
         what = "is recurrent: use state()" if kind else "caches nothing"
         raise InvalidInputError(f"layer {number} has no keys or values; it {what}")
-    pool = manager.pool_of[number]
-    assert isinstance(pool, AttentionPool)
-    return number, pool.rows[number]
+    return number, cast("list[AttentionPool]", manager.pools_of[number])
 
 
-def attention_holding(manager: Manager, track: Track, number: int) -> AttentionHolding:
-    holding = track.holdings[manager.pool_of[number]]
-    assert isinstance(holding, AttentionHolding)
-    return holding
+def attention_holding(track: Track, pool: AttentionPool) -> AttentionHolding:
+    return cast("AttentionHolding", track.holdings[pool])
 
 
 def recurrent_layer(manager: Manager, track: Track, layer: int) -> tuple[int, RecurrentHolding]:
     number, kind = _layer(manager, layer)
     if not isinstance(kind, Recurrent):
         raise InvalidInputError(f"layer {number} is not recurrent, so it has no state")
-    holding = track.holdings[manager.pool_of[number]]
-    assert isinstance(holding, RecurrentHolding)
-    return number, holding
+    return number, cast("RecurrentHolding", track.holdings[manager.pools_of[number][0]])
 
 
 def _layer(manager: Manager, layer: int) -> tuple[int, Layer]:

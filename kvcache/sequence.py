@@ -10,6 +10,8 @@ from kvcache.core import edits
 from kvcache.core.manager import Manager
 from kvcache.core.track import Track
 from kvcache.errors import InvalidInputError
+from kvcache.pools.attention import AttentionPool
+from kvcache.pools.reach import Reach
 from kvcache.prefix.reuse import Reuse
 
 
@@ -54,10 +56,19 @@ class Sequence:
     def read(self, layer: int) -> tuple[Floats, Floats]:
         """The keys and values that the next token will see: float32 [rows, kv_heads, dim]."""
         track = live_track(self, self._manager)
-        number, rows = lookup.attention_layer(self._manager, layer)
-        first = rows.layout.reach.first(track.runs, track.next_position())
-        span = lookup.attention_holding(self._manager, track, number).span
-        return rows.read(span.between(first, track.length).cells)
+        number, (pool, *exact) = lookup.attention_layer(self._manager, layer)
+
+        def read(pool: AttentionPool, reach: Reach, least: int) -> tuple[Floats, Floats]:
+            first = max(reach.first(track.runs, track.length, track.next_position()), least)
+            return pool.rows[number].read(track.holdings[pool].span.between(first, len(self)).cells)
+
+        k, v = read(pool, pool.rows[number].layout.reach, 0)
+        for recent in exact:
+            for rows, newer in zip(
+                (k, v), read(recent, recent.layout.reach, len(self) - len(k)), strict=True
+            ):
+                rows[len(rows) - len(newer) :] = newer
+        return k, v
 
     def state(self, layer: int) -> Mapping[str, Floats]:
         """A read-only copy of a recurrent layer's state."""

@@ -22,6 +22,7 @@ class Settings:
     rewind: int = 16
     block_size: int = 16
     prefix_caching: bool = True
+    exact_recent: int = 0
     eviction: str = "lru"
     tensors: bool = True
     threads: int | None = None
@@ -31,7 +32,7 @@ class Settings:
         checked: dict[str, object] = {"k": named(self.k).name, "v": named(self.v).name}
         for name in ("capacity", "sequences", "max_batch", "block_size"):
             checked[name] = inputs.integer(name, getattr(self, name), 1, 2**63)
-        for name in ("checkpoints", "rewind"):
+        for name in ("checkpoints", "rewind", "exact_recent"):
             checked[name] = inputs.integer(name, getattr(self, name), 0, inputs.MAX_ID)
         for name, most in (("checkpoint_interval", 2**63), ("threads", threads.MOST)):
             if getattr(self, name) is not None:

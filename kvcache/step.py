@@ -11,12 +11,11 @@ from kvcache import inputs, lookup, memory
 from kvcache.arrays import Floats, Ints, Mask, read_only
 from kvcache.core.manager import Manager
 from kvcache.core.track import Track
-from kvcache.errors import InvalidInputError
-from kvcache.kernels.attention import NO_SINKS, Sight
+from kvcache.errors import InvalidInputError, UnsupportedError
+from kvcache.kernels.attention import NO_SINKS, Sight, attend
 from kvcache.layers import Attention, Recurrent, value_dim
-from kvcache.pools.base import Pool
+from kvcache.pools.attention import AttentionPool
 from kvcache.pools.reach import Reach
-from kvcache.pools.rows import Rows
 from kvcache.sequence import Sequence, live_track
 from kvcache.state import State
 
@@ -43,8 +42,8 @@ class Step:
         self._written: set[int] = set()
         self._states: dict[tuple[int, Track], State] = {}
         # Worked out once a pool, however many layers ask.
-        self._cells: dict[Pool, Ints] = {}
-        self._sights: dict[tuple[Pool, Reach], dict[Track, Sight]] = {}
+        self._cells: dict[AttentionPool, Ints] = {}
+        self._sights: dict[object, dict[Track, tuple[Sight, ...]]] = {}
 
     @property
     def tokens(self) -> Ints:
@@ -69,8 +68,8 @@ class Step:
     def write(self, layer: int, k: ArrayLike, v: ArrayLike | None = None) -> None:
         """Store a layer's rotated keys and its values, each [tokens, kv_heads, dim]."""
         self._require_open()
-        number, rows = lookup.attention_layer(self._manager, layer)
-        spec = rows.layout.layer
+        number, pools = lookup.attention_layer(self._manager, layer)
+        spec = pools[0].rows[number].layout.layer
         if number != layer:
             raise InvalidInputError(f"layer {layer} shares the rows of layer {number}: write that")
         if spec.latent != (v is None):
@@ -78,7 +77,9 @@ class Step:
             raise InvalidInputError(f"layer {number} {needs}")
         keys = self._shaped("k", k, spec.kv_heads, spec.head_dim)
         values = None if v is None else self._shaped("v", v, spec.kv_heads, value_dim(spec))
-        rows.write(self._new_cells(number), keys, values)
+        encoded = {pool: pool.rows[number].encode(keys, values) for pool in pools}
+        for pool, rows in encoded.items():
+            pool.rows[number].store(self._new_cells(pool), rows)
         self._written.add(number)
 
     def attend(
@@ -95,8 +96,8 @@ class Step:
         Scores are multiplied by `scale` (1/√head_dim by default), then squashed into ±`softcap`.
         `sinks` has one more score for each head, which takes weight and has no value.
         """
-        number, rows = self._written_layer(layer)
-        spec = rows.layout.layer
+        number, pools = self._written_layer(layer)
+        spec = pools[0].rows[number].layout.layer
         queries = inputs.finite("q", q)
         heads = queries.shape[1] if queries.ndim == 3 else 0
         if queries.shape != (len(self._tokens), heads or 1, spec.head_dim) or heads % spec.kv_heads:
@@ -107,15 +108,18 @@ class Step:
         extra = NO_SINKS if sinks is None else inputs.finite("sinks", sinks)
         if sinks is not None and extra.shape != (heads,):
             raise InvalidInputError(f"sinks must have shape [{heads}], not {list(extra.shape)}")
-        out = rows.attender.attend(
+        out = np.empty((len(queries), heads, value_dim(spec)), np.float32)
+        finite = attend(
             queries,
-            self._seen(number, rows).values(),
+            [pool.rows[number].packed for pool in pools],
+            self._seen(number, pools).values(),
+            out,
             spec.head_dim**-0.5 if scale is None else inputs.real("scale", scale),
             0.0 if softcap is None else inputs.real("softcap", softcap, positive=True),
             extra,
             self._manager.threads,
         )
-        if out is None:
+        if not finite:
             raise InvalidInputError(
                 f"attention in layer {layer} overflowed float32; the queries, keys or values "
                 "are too large, or the scale is"
@@ -128,8 +132,13 @@ class Step:
         Keys and values are [rows, kv_heads, dim], in order, with this step's. The mask is
         [the sequence's tokens in this step, rows], true where a row is visible.
         """
-        number, rows = self._written_layer(layer)
-        sight = self._seen(number, rows)[self._member(seq)]
+        number, (pool, *exact) = self._written_layer(layer)
+        if exact:
+            raise UnsupportedError(
+                f"with exact_recent, each query sees other values in layer {layer}, which one "
+                "pair of arrays cannot show; use attend(), or set exact_recent=0"
+            )
+        rows, (sight,) = pool.rows[number], self._seen(number, [pool])[self._member(seq)]
         first, stop = sight.ranges[:, :, None]
         indices = np.arange(first.item(0), len(sight.cells))
         return *rows.read(sight.cells[indices]), (first <= indices) & (indices < stop)
@@ -214,29 +223,32 @@ class Step:
             )
         return array
 
-    def _written_layer(self, layer: int) -> tuple[int, Rows]:
+    def _written_layer(self, layer: int) -> tuple[int, list[AttentionPool]]:
         self._require_open()
-        number, rows = lookup.attention_layer(self._manager, layer)
+        number, pools = lookup.attention_layer(self._manager, layer)
         if number not in self._written:
             raise InvalidInputError(f"layer {number} has no rows for this step yet; write it first")
-        return number, rows
+        return number, pools
 
-    def _new_cells(self, number: int) -> Ints:
-        pool = self._manager.pool_of[number]
+    def _new_cells(self, pool: AttentionPool) -> Ints:
         if pool not in self._cells:
             tails = [t.holdings[pool].span.cells[-len(new) :] for t, new in self._batch.items()]
             self._cells[pool] = np.concatenate(tails)
         return self._cells[pool]
 
-    def _seen(self, number: int, rows: Rows) -> dict[Track, Sight]:
-        key = self._manager.pool_of[number], rows.layout.reach
-        if key not in self._sights:
-            self._sights[key] = {
-                track: lookup.attention_holding(self._manager, track, number).sight(
-                    rows.layout.reach, own, self._positions[own]
-                )
-                for track, own in self._rows.items()
-            }
+    def _seen(self, number: int, pools: list[AttentionPool]) -> dict[Track, tuple[Sight, ...]]:
+        """What each sequence sees of each of a layer's pools."""
+        reach = pools[0].rows[number].layout.reach
+
+        def sights(track: Track, own: slice) -> tuple[Sight, ...]:
+            def of(pool: AttentionPool, reach: Reach) -> Sight:
+                return lookup.attention_holding(track, pool).sight(reach, own, self._positions[own])
+
+            whole = of(pools[0], reach)
+            return whole.split(of(pools[1], pools[1].layout.reach)) if pools[1:] else (whole,)
+
+        if (key := (reach, *pools)) not in self._sights:
+            self._sights[key] = {track: sights(track, own) for track, own in self._rows.items()}
         return self._sights[key]
 
 

@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    settings: dict[str, Any] = options.cache_types(arguments)
+    settings = options.cache_types(arguments)
     text = arguments.prompt
     if text == "-":
         text = files.decode(sys.stdin.buffer.read(), "standard input")

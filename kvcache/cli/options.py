@@ -1,21 +1,23 @@
 """Options that several commands share, and numbers as people type them."""
 
 import argparse
+import functools
 import re
 from fractions import Fraction
+from typing import Any
 
 from kvcache.formats.table import FORMATS, named
 
 _NUMBER = r"(\d{1,3}(?:[,_ ]\d{3}){1,6}|\d{1,20})(\.\d{1,20})?"
 
 
-def count(text: str) -> int:
-    """A whole number above 0, such as `32768`, `32,768` or `32k`. `k` is 1,024."""
+def count(text: str, least: int = 1) -> int:
+    """A whole number, such as `32768`, `32,768` or `32k`. `k` is 1,024."""
     found = re.fullmatch(rf"{_NUMBER}\s*([km]?)", text.strip().lower(), re.ASCII)
-    value = _number(found) * 1024 ** " km".index(found[3] or " ") if found else Fraction(0)
-    if value < 1 or value.denominator != 1 or (found and found[2] and not found[3]):
+    value = _number(found) * 1024 ** " km".index(found[3] or " ") if found else Fraction(-1)
+    if value < least or value.denominator != 1 or (found and found[2] and not found[3]):
         raise argparse.ArgumentTypeError(
-            f"{text!r} is not a whole number above 0, such as 4096, 32,768 or 32k"
+            f"{text!r} is not a whole number{' above 0' * least}, such as 4096, 32,768 or 32k"
         )
     return int(value)
 
@@ -31,13 +33,21 @@ def add_cache_types(parser: argparse.ArgumentParser) -> None:
         (["-v", "--cache-type-v"], "for values alone"),
     ):
         parser.add_argument(*flags, metavar="FORMAT", help=meaning)
+    parser.add_argument(
+        "--exact-recent",
+        type=functools.partial(count, least=0),
+        default=0,
+        metavar="N",
+        help="in a quantised cache, keep the last N tokens at f16 too",
+    )
 
 
-def cache_types(arguments: argparse.Namespace) -> dict[str, str]:
-    """`Cache`'s `k` and `v`, where the user chose them."""
+def cache_types(arguments: argparse.Namespace) -> dict[str, Any]:
+    """`Cache`'s `exact_recent`, and its `k` and `v` where the user chose them."""
     both = arguments.cache_type
     if both is not None:
         named(both)  # a typing mistake is an error even where -k and -v override it
     chosen = {"k": arguments.cache_type_k, "v": arguments.cache_type_v}
     chosen = {half: both if name is None else name for half, name in chosen.items()}
-    return {half: named(name).name for half, name in chosen.items() if name is not None}
+    formats = {half: named(name).name for half, name in chosen.items() if name is not None}
+    return {**formats, "exact_recent": arguments.exact_recent}

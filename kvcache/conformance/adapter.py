@@ -40,6 +40,7 @@ class Setup:
     max_batch: int = 16
     checkpoints: int = 4
     rewind: int = 0
+    exact_recent: int = 0
     vocabulary: int = 2**31
     tolerance: float = 2e-3
     """The root-mean-square error allowed in a row of unit variance, or in the logits."""
@@ -54,7 +55,12 @@ class Setup:
         object.__setattr__(self, "layers", checked_layers(self.layers))
         for name in ("capacity", "block_size", "checkpoint_interval", "sequences", "max_batch"):
             inputs.integer(name, getattr(self, name), 1)
-        for name, least in (("checkpoints", 0), ("rewind", 0), ("vocabulary", 2)):
+        for name, least in (
+            ("checkpoints", 0),
+            ("rewind", 0),
+            ("exact_recent", 0),
+            ("vocabulary", 2),
+        ):
             inputs.integer(name, getattr(self, name), least)
         inputs.real("tolerance", self.tolerance, positive=True)
         if isinstance(self.promises, str) or not set(self.promises) <= set(PROMISES):

@@ -28,7 +28,8 @@ class Promises:
         self.recurrent = any(isinstance(layer, Recurrent) for layer in setup.layers)
         self.movable = all(layer.rope for layer in attention)
         self._has_full = any(not (layer.window or layer.chunk) for layer in attention)
-        self._bounded = self.recurrent or any(each.window or each.chunk for each in attention)
+        windows = setup.exact_recent or any(each.window or each.chunk for each in attention)
+        self._bounded = self.recurrent or bool(windows)
         self.standings: dict[int, Standing] = {}
         self.nearest: tuple[int, int] | None = None  # a refusal's offer, good for the next call
         self._taken = 0  # cells ever asked for: while they fit, nothing needs evicting

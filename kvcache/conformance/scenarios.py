@@ -31,7 +31,11 @@ class Scenarios:
         reaches = [
             each.window or each.chunk for each in setup.layers if isinstance(each, Attention)
         ]
-        self._units = [setup.block_size, setup.checkpoint_interval, *filter(None, reaches)]
+        self._units = [
+            setup.block_size,
+            setup.checkpoint_interval,
+            *filter(None, [*reaches, setup.exact_recent]),
+        ]
 
     def request(self, random: Random) -> None:
         """A prompt, maybe an answer, and maybe the end; maybe all of it again."""

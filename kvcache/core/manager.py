@@ -35,9 +35,10 @@ class Manager:
                 else AttentionPool(layout, settings.rewind, settings.tensors)
                 for layout in layouts
             ]
-        self.pool_of = {
-            layer: pool for pool in self.pools for layer in (*pool.layout.rows, *pool.layout.states)
-        }
+        self.pools_of: list[list[Pool]] = [[] for _ in layers]  # its own, then its exact rows'
+        for pool in self.pools:
+            for layer in (*pool.layout.rows, *pool.layout.states):
+                self.pools_of[layer].append(pool)
         self.live: dict[Track, None] = {}  # a set, in a repeatable order
         self.stepping: dict[Track, Ints] = {}  # the open step's tokens
         self.retention = Retention(self.pools, self.live, settings)

@@ -38,8 +38,10 @@ class Model:
         """What to build its cache from."""
         return [block.mixer.layer for block in self.blocks]
 
-    def forward(self, cache: kv.Cache, batch: Mapping[kv.Sequence, ArrayLike]) -> Floats:
-        """Add tokens to sequences. Return [sequences, vocabulary]: each one's next logits."""
+    def forward(
+        self, cache: kv.Cache, batch: Mapping[kv.Sequence, ArrayLike], *, every_token: bool = False
+    ) -> Floats:
+        """Add tokens to sequences. Return the logits after each one's last, or `every_token`."""
         if list(cache.layers) != self.layers:
             raise kv.InvalidInputError("the cache is for another model; build it from model.layers")
         with cache.step(batch) as step:
@@ -52,7 +54,8 @@ class Model:
             for number, block in enumerate(self.blocks):
                 x = x + block.mixer(block.mixer_norm(x), step, number, batch)
                 x = x + block.feed_forward(block.feed_forward_norm(x))
-            return self.head(self.norm(x[[step.rows(seq).stop - 1 for seq in batch]]))
+            lasts = [step.rows(seq).stop - 1 for seq in batch]
+            return self.head(self.norm(x if every_token else x[lasts]))
 
     def prefill(
         self, cache: kv.Cache, seq: kv.Sequence, progress: Callable[[int], None] | None = None

@@ -16,6 +16,10 @@ class Format(ABC):
     """Every value must be smaller than this in magnitude."""
     needs = "any head size"
     """Which row lengths `block` accepts, for an error message."""
+    exact = False
+    """Whether it is a float format, which `exact_recent` leaves alone."""
+    rotated = False
+    """Whether `read` gives the row after `turn`, and not as it was."""
 
     def __repr__(self) -> str:
         return self.name
@@ -62,3 +66,7 @@ class Format(ABC):
     @abstractmethod
     def read(self, row: Pointer, dim: int, piece: Value, count: int) -> Iterator[Value]:
         """Emit code that decodes `count <= 32` values from `32 × piece` on, a vector at a time."""
+
+    def turn(self, vectors: list[Value], back: bool = False) -> list[Value]:
+        """Emit code that rotates a whole row into the format's basis, or `back`."""
+        return vectors

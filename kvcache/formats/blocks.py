@@ -6,6 +6,7 @@ x86; such a scale is stored as 0 anyway.
 """
 
 import functools
+import itertools
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 
@@ -32,9 +33,14 @@ from kvcache.kernels.vector_math import (
     from_half,
     join,
     load_floats,
+    look_up,
     reduce_each,
     to_half,
+    transposed,
 )
+
+HALF_LIMIT = 65520.0
+"""From here on, a float16 rounds to infinity."""
 
 Block = list[Value]
 """32 values as four vectors."""
@@ -104,6 +110,15 @@ def plain_nibbles(packed: Bytes) -> Bytes:
     return np.hstack([packed & 15, packed >> 4])
 
 
+def plain_nearest(levels: Sequence[float], x: Floats) -> Bytes:
+    """The number of the nearest of the ascending `levels`; on a tie, the higher."""
+    return np.array(_midpoints(levels), np.float32).searchsorted(x, "right").astype(np.uint8)
+
+
+def _midpoints(levels: Sequence[float]) -> list[float]:
+    return [(low + high) / 2 for low, high in itertools.pairwise(levels)]
+
+
 # The SIMD half
 
 
@@ -161,3 +176,23 @@ def nibbles(packed: Pointer) -> Iterator[Value]:
     halves = [(packed + at).load().to(I32, signed=False) for at in (0, LANES)]
     yield from (half & 15 for half in halves)
     yield from (half >> 4 for half in halves)
+
+
+def nearest(levels: Sequence[float], x: Value) -> Value:
+    """As `plain_nearest`."""
+    passed = ((x >= midpoint).to(I32, signed=False) for midpoint in _midpoints(levels))
+    return sum(passed, constant(0, I32))
+
+
+def looked_up(levels: Sequence[float], packed: Pointer) -> Iterator[Value]:
+    """The levels, which must fit a byte, that 32 nibbles name."""
+    table, both = constant([int(level) for level in levels], I8), packed.load(16)
+    for codes in (both & 15, both >> 4):
+        found = look_up(table, codes)
+        yield from (found.pick(range(at, at + LANES)).to(F32) for at in (0, LANES))
+
+
+def by_place(blocks: Sequence[Block]) -> Iterator[Value]:
+    """For each of the 32 places in order, a vector of every block's value there."""
+    for part in range(PIECE // LANES):
+        yield from transposed([block[part] for block in blocks])

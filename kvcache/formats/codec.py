@@ -11,9 +11,12 @@ from kvcache.arrays import Array, Bytes, Floats
 from kvcache.errors import InvalidInputError
 from kvcache.formats.base import Format
 from kvcache.formats.table import fitting, named
+from kvcache.kernels.basis import turn_in_place
 from kvcache.kernels.compiler import compiled
 from kvcache.kernels.simd import I32, LANES, Pointer, Value, Variable, constant, loop, maximum
 from kvcache.kernels.vector_math import PIECE, across, pieces, store_floats
+
+_AHEAD = 512  # floats that the encoder asks for before it needs them
 
 
 def quantize(x: ArrayLike, format: str, *, out: Bytes | None = None) -> Bytes:
@@ -48,10 +51,11 @@ def encode(format: Format, values: Floats, name: str, out: Bytes | None = None) 
     bits = compiled(_encode, format, format.blocking(dim)[0])(values.ravel(), out.ravel())
     (largest,) = struct.unpack("f", struct.pack("I", bits))
     if not largest < format.limit:
-        if not np.isfinite(largest):
+        if not np.isfinite(values).all():
             raise inputs.not_finite(name, values)
+        what = "row" if format.rotated else "value"
         raise InvalidInputError(
-            f"{name} has a value of magnitude {largest:g}, but {format.name} holds only those "
+            f"{name} has a {what} of magnitude {largest:g}, but {format.name} holds only those "
             f"below {format.limit:g}; use {'f32' if largest > 1e38 else 'bf16 or f32'}"
         )
     return out
@@ -62,6 +66,7 @@ def decode(format: Format, rows: Bytes, dim: int, out: Floats | None = None) -> 
     if out is None:
         out = np.empty((*rows.shape[:-1], dim), np.float32)
     compiled(_decode, format, format.blocking(dim)[0])(rows.ravel(), out.ravel())
+    turn_in_place(format, dim, out, back=True)
     return out
 
 
@@ -69,6 +74,8 @@ def _encode(format: Format, size: int, values: Pointer, packed: Pointer) -> Valu
     nbytes, blocks = format.row_bytes(size), values.shape[0] // size
     largest = Variable(constant(0, I32, LANES))
     for block, count in _batches(blocks, format.batch(size)):
+        for ahead in range(_AHEAD, _AHEAD + count * size, 16):
+            (values + block * size + ahead).prefetch()
         peaks = format.write(values + block * size, size, count, packed + block * nbytes)
         largest.value = maximum(largest.value, peaks)
     return across(maximum, largest.value)[0]

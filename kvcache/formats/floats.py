@@ -15,6 +15,7 @@ from kvcache.kernels.vector_math import PIECE, from_half, load_floats, store_flo
 class _FloatFormat(Format):
     width: int
     stored: Kind
+    exact = True
 
     @abstractmethod
     def narrow(self, x: Value) -> Value: ...

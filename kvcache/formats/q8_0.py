@@ -13,7 +13,7 @@ _JUST_UNDER_HALF = 0.49999997  # adding 0.5 itself would round 0.49999997 up to 
 
 
 class Q8_0(b.BlockFormat):
-    name, nbytes, limit = "q8_0", 34, 65520.0 * 127
+    name, nbytes, limit = "q8_0", 34, b.HALF_LIMIT * 127
 
     def plain_encode(self, blocks: Floats) -> Bytes:
         d = np.abs(blocks).max(axis=1, keepdims=True) / np.float32(127)

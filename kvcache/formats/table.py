@@ -1,13 +1,25 @@
-"""Every format, by its name in llama.cpp."""
+"""Every format, by name. Those that llama.cpp has keep its names and its bytes."""
 
 from kvcache.errors import InvalidInputError
 from kvcache.formats.base import Format
 from kvcache.formats.floats import BFloat16, Float16, Float32
-from kvcache.formats.q4_0 import Q4_0
+from kvcache.formats.iq4_nl import IQ4_NL
 from kvcache.formats.q8_0 import Q8_0
+from kvcache.formats.turboquant import TQ3, TQ4
+from kvcache.formats.uniform import Symmetric, WithMinimum
 
 FORMATS: dict[str, Format] = {
-    format.name: format for format in (Float32(), Float16(), BFloat16(), Q8_0(), Q4_0())
+    format.name: format
+    for format in (
+        *(Float32(), Float16(), BFloat16(), Q8_0()),
+        *(
+            WithMinimum("q5_1", 5),
+            Symmetric("q5_0", 5),
+            WithMinimum("q4_1", 4),
+            Symmetric("q4_0", 4),
+        ),
+        *(IQ4_NL(), TQ4(), TQ3()),
+    )
 }
 
 

@@ -96,6 +96,8 @@ class Value:
     def view(self, kind: Kind) -> Value:
         """The same bits, read as another kind."""
         lanes = self.lanes * _bits(self.kind) // _bits(kind)
+        if _bits(self.kind) == 1:  # comparisons, as the bits of one integer
+            lanes = 0
         return Value(target.builder.bitcast(self.ir, _type(kind, lanes)))
 
     def pick(self, lanes: Iterable[int], other: Value | None = None) -> Value:
@@ -105,10 +107,12 @@ class Value:
         mask = ir.Constant(_type(I32, len(order)), order)
         return Value(target.builder.shuffle_vector(self.ir, second, mask))
 
+    def replaced(self, lane: int, scalar: Value) -> Value:
+        return Value(target.builder.insert_element(self.ir, scalar.ir, I32(lane)))
+
     def spread(self, lanes: int = LANES) -> Value:
         """A scalar in every lane of a vector."""
-        blank = ir.Constant(_type(self.kind, 1), None)
-        return Value(target.builder.insert_element(blank, self.ir, I32(0))).pick([0] * lanes)
+        return constant(0, self.kind, 1).replaced(0, self).pick([0] * lanes)
 
 
 Operand: TypeAlias = Value | int | float
@@ -123,6 +127,9 @@ class Pointer:
 
     def __add__(self, offset: Operand) -> Pointer:
         return Pointer(target.builder.gep(self.ir, [_value(offset, I64).ir]), self.kind)
+
+    def __sub__(self, offset: int) -> Pointer:
+        return self + -offset
 
     def __getitem__(self, offset: Operand) -> Value:
         return (self + offset).load(0)

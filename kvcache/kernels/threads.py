@@ -21,6 +21,9 @@ def available() -> int:
 
 def run_together(work: Callable[[], None], threads: int) -> None:
     """Call `work` on up to `threads` threads at once. One call alone must be able to finish it."""
+    if threads < 2:
+        work()
+        return
     helpers = [_executor().submit(work) for _ in range(threads - 1)]
     try:
         work()

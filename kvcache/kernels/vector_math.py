@@ -7,11 +7,13 @@ from typing import TypeAlias
 from kvcache.kernels.simd import (
     F16,
     F32,
+    I8,
     I16,
     I32,
     LANES,
     Pointer,
     Value,
+    call,
     constant,
     fma,
     loop,
@@ -26,6 +28,12 @@ LOWEST = -3.4028234663852886e38
 
 PIECE = 32
 """Rows are read this many values at a time: one block of the ggml formats."""
+
+_INTERLEAVINGS = (  # each is one cheap instruction on x86
+    ((0, 8, 1, 9, 4, 12, 5, 13), (2, 10, 3, 11, 6, 14, 7, 15)),
+    ((0, 1, 8, 9, 4, 5, 12, 13), (2, 3, 10, 11, 6, 7, 14, 15)),
+    ((0, 1, 2, 3, 12, 13, 14, 15), (4, 5, 6, 7, 8, 9, 10, 11)),
+)
 
 
 def zero() -> Value:
@@ -82,15 +90,40 @@ def reduce_each(combine: Combine, vectors: Sequence[Value]) -> Value:
     """
     if len(vectors) == 1:
         return across(combine, vectors[0])
-    level = [*vectors, *[vectors[-1]] * (LANES - len(vectors))]
-    for low, high in (
-        ((0, 8, 1, 9, 4, 12, 5, 13), (2, 10, 3, 11, 6, 14, 7, 15)),
-        ((0, 1, 8, 9, 4, 5, 12, 13), (2, 3, 10, 11, 6, 7, 14, 15)),
-        ((0, 1, 2, 3, 12, 13, 14, 15), (4, 5, 6, 7, 8, 9, 10, 11)),
-    ):
+    level = _eight(vectors)
+    for low, high in _INTERLEAVINGS:
         pairs = zip(level[::2], level[1::2], strict=True)
         level = [combine(a.pick(low, b), a.pick(high, b)) for a, b in pairs]
     return level[0]
+
+
+def transposed(vectors: Sequence[Value]) -> list[Value]:
+    """Eight vectors in which lane `i` of the `j`-th is lane `j` of `vectors[i]`."""
+    level = _eight(vectors)
+    for _ in range(3):
+        halves = ((0, 8, 1, 9, 2, 10, 3, 11), (4, 12, 5, 13, 6, 14, 7, 15))
+        level = [level[i].pick(half, level[i + 4]) for i in range(4) for half in halves]
+    return level
+
+
+def _eight(vectors: Sequence[Value]) -> list[Value]:
+    return [*vectors, *[vectors[-1]] * (LANES - len(vectors))]
+
+
+def look_up(table: Value, indices: Value) -> Value:
+    """`table[indices]`, for 16 bytes or for 8 floats."""
+    if table.kind == I8 and "ssse3" in target.features:
+        return call("llvm.x86.ssse3.pshuf.b.128", table.ir.type, table, indices)
+    if table.kind == F32 and "avx2" in target.features:
+        return call("llvm.x86.avx2.permps", table.ir.type, table, indices)
+    found = table
+    for lane in range(table.lanes):
+        found = found.replaced(lane, table[indices[lane]])
+    return found
+
+
+def sqrt(x: Value) -> Value:
+    return call(f"llvm.sqrt.v{x.lanes}f32", x.ir.type, x)
 
 
 def exp(x: Value) -> Value:

@@ -26,7 +26,7 @@ class AttentionPool(Pool):
         self.rows = {n: Rows(row, layout.size) for n, row in layout.rows.items() if tensors}
 
     def first_needed(self, runs: Runs, lengths: Ints, next_positions: Ints) -> Ints:
-        return np.minimum(self.layout.reach.firsts(runs, next_positions), lengths)
+        return np.minimum(self.layout.reach.firsts(runs, lengths, next_positions), lengths)
 
     def demand(self, tokens: int) -> int:
         return tokens
@@ -54,7 +54,7 @@ class AttentionHolding(Holding):
         reach, runs = self._pool.layout.reach, self._runs
         anchor = runs.stop - 1 - self._pool.rewind
         if reach.limit and anchor > runs.start:
-            first = reach.first(runs, runs.position(anchor))
+            first = reach.first(runs, anchor, runs.position(anchor))
             if first > runs.start:
                 self._index.evict(first)
 
@@ -66,11 +66,9 @@ class AttentionHolding(Holding):
 
     def sight(self, reach: Reach, queries: slice, positions: Ints) -> Sight:
         """What each token of the open step sees, given their positions."""
-        ranges = np.empty((2, len(positions)), np.int64)
-        ranges[0] = reach.firsts(self._runs, positions)
-        ranges[1] = np.arange(self._runs.stop - len(positions), self._runs.stop) + 1
-        ranges -= self._runs.start
-        return Sight(queries, self._index.cells, ranges, int((ranges[1] - ranges[0]).max()))
+        indices = np.arange(self._runs.stop - len(positions), self._runs.stop)
+        ranges = np.array([reach.firsts(self._runs, indices, positions), indices + 1])
+        return Sight(queries, self._index.cells, ranges - self._runs.start)
 
     def check(self, tokens: Ints, runs: Runs) -> Ints:
         self._index.check()

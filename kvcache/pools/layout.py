@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kvcache.cells import array, ledger
 from kvcache.formats.base import Format
-from kvcache.formats.table import fitting
+from kvcache.formats.table import fitting, named
 from kvcache.layers import Attention, Layer, Recurrent, value_dim
 from kvcache.pools.reach import EVERYTHING, Reach
 from kvcache.settings import Settings
@@ -21,6 +21,13 @@ class RowLayout:
     layer: Attention
     k: Format
     v: Format | None
+    unit: int = 1
+    """A latent value is read from a multiple of this many values into its key."""
+
+    def exact(self) -> "RowLayout":
+        """The same rows with f16 in place of each quantised format."""
+        k, v = (each if not each or each.exact else named("f16") for each in (self.k, self.v))
+        return replace(self, k=k or self.k, v=v)
 
     @cached_property
     def reach(self) -> Reach:
@@ -67,7 +74,7 @@ class PoolLayout:
 
 
 def lay_out(layers: tuple[Layer, ...], settings: Settings) -> tuple[PoolLayout, ...]:
-    """The full pool if there is one, then a pool for each window or chunk, then the states'."""
+    """The full pool, each window's or chunk's, the exact rows', the states'."""
     rows = {
         number: _row_layout(number, layer, settings)
         for number, layer in enumerate(layers)
@@ -78,6 +85,10 @@ def lay_out(layers: tuple[Layer, ...], settings: Settings) -> tuple[PoolLayout, 
     for number, row in rows.items():
         saves_nothing = has_full and _cells(row.reach, settings) >= settings.capacity
         groups.setdefault(EVERYTHING if saves_nothing else row.reach, {})[number] = row
+    if settings.exact_recent and (
+        exact := {n: r.exact() for n, r in rows.items() if r.exact() != r}
+    ):
+        groups[Reach(recent=settings.exact_recent)] = exact
     pools = [
         PoolLayout(_kind(reach), _cells(reach, settings), reach, group, {})
         for reach, group in groups.items()
@@ -89,7 +100,7 @@ def lay_out(layers: tuple[Layer, ...], settings: Settings) -> tuple[PoolLayout, 
 
 
 def _kind(reach: Reach) -> PoolKind:
-    return PoolKind.WINDOW if reach.window else PoolKind.CHUNK if reach.chunk else PoolKind.FULL
+    return PoolKind.CHUNK if reach.chunk else PoolKind.WINDOW if reach.limit else PoolKind.FULL
 
 
 def _cells(reach: Reach, settings: Settings) -> int:
@@ -104,5 +115,5 @@ def _row_layout(number: int, layer: Attention, settings: Settings) -> RowLayout:
     v_name = settings.v if layer.v is None else layer.v
     k = fitting(k_name, layer.head_dim, f"the keys of layer {number}")
     if layer.latent:
-        return RowLayout(layer, k, None)
+        return RowLayout(layer, k, None, unit=k.blocking(layer.head_dim)[0])
     return RowLayout(layer, k, fitting(v_name, value_dim(layer), f"the values of layer {number}"))

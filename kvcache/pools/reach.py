@@ -17,25 +17,30 @@ _Position = TypeVar("_Position", int, Ints)
 
 @dataclass(frozen=True)
 class Reach:
-    """A sliding window, a chunk, or with neither the whole sequence."""
+    """A sliding window, a chunk, the `recent` last tokens, or with none the whole sequence."""
 
     window: int | None = None
     chunk: int | None = None
+    recent: int | None = None
 
     @property
     def limit(self) -> int | None:
-        """The most positions that a query sees."""
-        return self.window or self.chunk
+        """The most tokens that a query sees, unless positions repeat."""
+        return self.window or self.chunk or self.recent
 
-    def first(self, runs: Runs, position: int) -> int:
-        """The index of the first token in `runs` that a query at `position` sees."""
-        return runs.search(self._oldest(position)) if self.limit else runs.start
+    def first(self, runs: Runs, index: int, position: int) -> int:
+        """The index of the first token in `runs` that the query at `index` and `position` sees."""
+        if self.window or self.chunk:
+            return runs.search(self._oldest(position))
+        return max(runs.start, index + 1 - self.recent) if self.recent else runs.start
 
-    def firsts(self, runs: Runs, positions: Ints) -> Ints:
+    def firsts(self, runs: Runs, indices: Ints, positions: Ints) -> Ints:
         """`first`, for many queries."""
-        if self.limit:
+        if self.window or self.chunk:
             return runs.search_all(self._oldest(positions))
-        return np.full(len(positions), runs.start)
+        if self.recent:
+            return np.maximum(indices + (1 - self.recent), runs.start)
+        return np.full(len(indices), runs.start)
 
     def _oldest(self, position: _Position) -> _Position:
         if self.window:

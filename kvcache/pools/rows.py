@@ -9,11 +9,13 @@ import numpy as np
 from kvcache import memory
 from kvcache.arrays import Bytes, Floats, Ints
 from kvcache.formats.codec import decode, encode
-from kvcache.kernels.attention import Attender
+from kvcache.kernels.attention import PackedRows
 from kvcache.kernels.packed import RowType
 from kvcache.kernels.rope import rotate
 from kvcache.layers import rotated_dims, value_dim
 from kvcache.pools.layout import RowLayout
+
+Encoded = tuple[Bytes, Bytes | None]
 
 _CELLS_AT_ONCE = 1024  # bounds the floats that moving keys unpacks
 
@@ -28,18 +30,19 @@ class Rows:
             self._values = memory.zeros(layer.kv_heads, size, v.row_bytes(self._value_dim))
             value_type = RowType(v, self._value_dim)
         else:  # the end of the key, from the start of a block
-            block, nbytes = k.blocking(self._dim)
-            skipped = (self._dim - self._value_dim) // block
-            value_type = RowType(k, self._dim - skipped * block, skipped * nbytes)
-        key_type = RowType(k, self._dim)
-        self.attender = Attender(self._keys, key_type, self._values, value_type, self._value_dim)
+            skipped = (self._dim - self._value_dim) // layout.unit * layout.unit
+            value_type = RowType(k, self._dim - skipped, k.row_bytes(skipped) if skipped else 0)
+        self.packed = PackedRows(self._keys, RowType(k, self._dim), self._values, value_type)
 
-    def write(self, cells: Ints, k: Floats, v: Floats | None) -> None:
-        """Store [tokens, kv_heads, dim]. Nothing changes if a value is refused."""
-        keys = encode(self.layout.k, k, "k")
-        if self.layout.v and v is not None:
-            self._values[:, cells] = encode(self.layout.v, v, "v").swapaxes(0, 1)
-        self._keys[:, cells] = keys.swapaxes(0, 1)
+    def encode(self, k: Floats, v: Floats | None) -> Encoded:
+        """[tokens, kv_heads, dim], ready to `store`. This is the half of a write that can fail."""
+        values = encode(self.layout.v, v, "v") if self.layout.v and v is not None else None
+        return encode(self.layout.k, k, "k"), values
+
+    def store(self, cells: Ints, encoded: Encoded) -> None:
+        for table, rows in zip((self._keys, self._values), encoded, strict=True):
+            if rows is not None:
+                table[:, cells] = rows.swapaxes(0, 1)
 
     def read(self, cells: Ints) -> tuple[Floats, Floats]:
         """The stored keys and values as [cells, kv_heads, dim]."""

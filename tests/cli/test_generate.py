@@ -49,3 +49,10 @@ def test_bad_input_gets_one_line(generate, arguments, message):
     status, out, err = generate(*arguments)
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert message in err
+
+
+def test_exact_recent_adds_its_pool(generate):
+    _, out, _ = generate(
+        "hello", "--cache-type=tq4", "--exact-recent=8", "--max-tokens=2", "--json"
+    )
+    assert [pool["formats"] for pool in json.loads(out)["cache"]["pools"]] == [["tq4"], ["f16"]]

@@ -34,7 +34,7 @@ def assert_moved(seq, layer, kept, positions, count):
 
 
 @pytest.mark.parametrize("mix", ["full", "window", "full+window"])
-@pytest.mark.parametrize("name", ["f32", "q8_0"])
+@pytest.mark.parametrize("name", ["f32", "q8_0", "tq4"])
 def test_editing_a_fork_leaves_its_parent_unchanged_to_the_byte(mix, name):
     cache, parent = started(MIXES[mix], k=name, v=name, sequences=2, checkpoints=1, max_batch=8)
     before, fork = snapshot(cache, parent), parent.fork()

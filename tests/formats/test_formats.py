@@ -9,7 +9,16 @@ import kvcache as kv
 from kvcache.formats.table import FORMATS
 from tests.support import normal
 
-GGML = ["f32", "f16", "bf16", "q8_0", "q4_0"]
+GGML = [
+    "f32",
+    "f16",
+    "bf16",
+    "q8_0",
+    "q5_1",
+    "q5_0",
+    "q4_1",
+    "q4_0",
+]  # those that gguf can quantise
 
 
 def ggml_bytes(x, name):
@@ -53,7 +62,17 @@ def test_any_row_gives_ggmls_bytes(name, x):
     np.testing.assert_array_equal(kv.quantize(x, name), ggml_bytes(x, name))
 
 
-@pytest.mark.parametrize("name", GGML)
+@pytest.mark.parametrize("name", ["iq4_nl", "tq4", "tq3"])
+@given(x=arrays(np.float32, (9, 96), elements=st.floats(-5e3, 5e3, width=32)))
+def test_the_halves_agree_where_gguf_has_no_quantiser(name, x):
+    for rows in (x, awkward_rows()[:90], awkward_rows()[97:]):
+        packed = kv.quantize(rows, name)
+        np.testing.assert_array_equal(packed, plain_bytes(rows, name))
+        plain = FORMATS[name].plain_decode(packed.reshape(-1, FORMATS[name].blocking(96)[1]))
+        np.testing.assert_array_equal(kv.dequantize(packed, name).ravel(), plain.ravel())
+
+
+@pytest.mark.parametrize("name", [*GGML, "iq4_nl"])
 def test_both_halves_decode_as_ggml_does(name):
     packed = kv.quantize(awkward_rows(), name)
     expected = gguf.dequantize(packed, gguf.GGMLQuantizationType[name.upper()])
@@ -91,7 +110,7 @@ def test_what_is_not_finite_is_refused_by_place(name, poison, word, row):
         kv.quantize(x, name)
 
 
-@pytest.mark.parametrize("name", [name for name in GGML if name != "f32"])
+@pytest.mark.parametrize("name", [name for name in [*GGML, "iq4_nl"] if name != "f32"])
 def test_a_format_holds_all_below_its_limit_and_refuses_the_rest(name):
     x = np.zeros(32, np.float32)
     x[3] = np.nextafter(np.float32(FORMATS[name].limit), np.float32(0))

@@ -40,6 +40,7 @@ def test_each_format_is_attended_as_stored(name):
 
 def test_keys_and_values_may_differ_in_format_and_size():
     attend_in_steps(kv.Attention(2, 96, v_head_dim=32, k="q8_0", v="q4_0"), 4, [70, 1, 3])
+    attend_in_steps(kv.Attention(2, 96, v_head_dim=64, k="tq3", v="tq4"), 4, [70, 1, 3])
 
 
 @pytest.mark.parametrize("dim", [1, 5, 40, 72, 257])
@@ -78,7 +79,9 @@ def test_windows_and_chunks_mask_by_position(rule, strides):
     attend_in_steps(kv.Attention(2, 32, **rule), 4, steps, positions)
 
 
-@pytest.mark.parametrize(("name", "value_dim"), [("f16", 61), ("q8_0", 64), ("q8_0", 48)])
+@pytest.mark.parametrize(
+    ("name", "value_dim"), [("f16", 61), ("q8_0", 64), ("q8_0", 48), ("tq4", 64)]
+)
 def test_a_latent_value_is_the_end_of_its_key(name, value_dim):
     layer = kv.Attention(1, 96, v_head_dim=value_dim, latent=True, k=name)
     attend_in_steps(layer, 4, [40, 1])

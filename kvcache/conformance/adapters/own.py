@@ -14,7 +14,8 @@ from kvcache.formats.table import FORMATS
 from kvcache.layers import Layer
 
 KINDS = ("full", "window", "chunk", "recurrent")
-_TOLERANCE = {"f32": 1e-5, "f16": 5e-4, "bf16": 4e-3, "q8_0": 0.01, "q4_0": 0.15}
+_TOLERANCE = {"f32": 1e-5, "f16": 5e-4, "bf16": 4e-3, "q8_0": 0.01, "q5_1": 0.06, "q5_0": 0.08}
+_TOLERANCE |= {"q4_1": 0.12, "q4_0": 0.15, "iq4_nl": 0.15, "tq4": 0.3, "tq3": 0.45}
 
 
 def _layers(kinds: tuple[str, ...], random: Random) -> list[Layer]:
@@ -43,7 +44,7 @@ def _layers(kinds: tuple[str, ...], random: Random) -> list[Layer]:
 def _setups() -> Iterator[Setup]:
     random = Random(0)
     mixes = [mix for size in range(1, 5) for mix in itertools.combinations(KINDS, size)]
-    pairs = [(name, name) for name in FORMATS] + [("q8_0", "q4_0")]
+    pairs = [(name, name) for name in FORMATS] + [("q8_0", "tq4")]
     for (k, v), mix in itertools.product(pairs, mixes):
         caching = random.random() < 0.9
         yield Setup(
@@ -55,6 +56,7 @@ def _setups() -> Iterator[Setup]:
             max_batch=random.choice([4, 12]),
             checkpoints=random.choice([0, 1, 2, 2, 4]),
             rewind=random.choice([0, 1, 3]),
+            exact_recent=0 if FORMATS[v].exact else random.choice([0, 0, 1, 5]),
             tolerance=max(_TOLERANCE[k], _TOLERANCE[v]),
             promises=[promise for promise in PROMISES if caching or promise != "reuse"],
             options={"k": k, "v": v, "prefix_caching": caching},
@@ -80,6 +82,7 @@ class OwnCache(Adapter):
             "max_batch",
             "checkpoints",
             "rewind",
+            "exact_recent",
         )
         settings = {name: getattr(setup, name) for name in sizes}
         self.cache = kv.Cache(setup.layers, setup.capacity, **settings, **setup.options)

@@ -47,7 +47,7 @@ _MIXES: list[list[Layer]] = [
 ]
 
 
-def _group(number: int, layer: Layer, block_size: int) -> Any:
+def group(number: int, layer: Layer, block_size: int) -> Any:
     if isinstance(layer, Attention):
         spec = interface.AttentionSpec(
             block_size=block_size, num_kv_heads=1, head_size=_DIM, dtype=torch.float32
@@ -73,7 +73,7 @@ class Vllm(Adapter):
         super().__init__(setup)
         self.size = size = setup.block_size
         blocks = setup.capacity // size * len(setup.layers) + 1  # the first is the null block
-        groups = [_group(number, layer, size) for number, layer in enumerate(setup.layers)]
+        groups = [group(number, layer, size) for number, layer in enumerate(setup.layers)]
         retention = setup.options["retention_interval"]
         config = interface.KVCacheConfig(
             blocks, [], groups, prefix_cache_retention_interval=retention

@@ -1,0 +1,142 @@
+"""What each format costs in accuracy, on real weights through the real cache."""
+
+import dataclasses
+import functools
+import sys
+from pydoc_data.topics import topics
+
+import numpy as np
+
+import kvcache as kv
+from benchmarks.harness import Table, peer
+from kvcache import engine
+from kvcache.cli.generate import DEFAULT_MODEL
+from kvcache.formats.table import FORMATS
+
+TOKENS = 4096
+BASELINE = "q4_0, rotated"
+SETTINGS = [
+    *((name, name, 0) for name in FORMATS if name != "f32"),
+    ("q8_0", "q4_0", 0),
+    ("q8_0", "tq4", 0),
+    ("tq4", "tq4", 32),
+    *((name, name, 128) for name in ("q4_0", BASELINE, "tq4", "tq3")),
+]
+
+
+class _Rotated:
+    """A step that turns queries, keys and values by a Hadamard matrix, as llama.cpp does."""
+
+    def __init__(self, step: kv.Step, dim: int) -> None:
+        self._step, self.positions = step, step.positions
+        signs = np.bitwise_count(np.arange(dim)[:, None] & np.arange(dim)) % 2
+        self._matrix = (np.where(signs, -1, 1) / dim**0.5).astype(np.float32)
+
+    def write(self, layer, k, v):
+        self._step.write(layer, k @ self._matrix, v @ self._matrix)
+
+    def attend(self, layer, q):
+        return self._step.attend(layer, q @ self._matrix) @ self._matrix
+
+
+def _with_rotation(model):
+    def rotated(mixer):
+        def call(x, step, *rest):
+            return mixer(x, _Rotated(step, mixer.layer.head_dim), *rest)
+
+        call.layer = mixer.layer
+        return call
+
+    blocks = (dataclasses.replace(block, mixer=rotated(block.mixer)) for block in model.blocks)
+    return dataclasses.replace(model, blocks=tuple(blocks))
+
+
+def _log_probabilities(model, cache, tokens):
+    with cache.begin(tokens) as seq:
+        for chunk in seq.chunks():
+            logits = model.forward(cache, {seq: chunk}, every_token=True)
+            logits -= logits.max(axis=1, keepdims=True)
+            yield logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+
+
+def _measure(model, tokens, truth, k, v, recent):
+    if k == BASELINE:
+        model, k, v = _with_rotation(model), "q4_0", "q4_0"
+    cache = kv.Cache(
+        model.layers, TOKENS, k=k, v=v, exact_recent=recent, sequences=1, checkpoints=2
+    )
+    divergence = surprise = agreed = at = 0
+    for ours, exact in zip(
+        truth if k == "f32" else _log_probabilities(model, cache, tokens[:-1]), truth, strict=True
+    ):
+        divergence += float(np.einsum("ij,ij->i", np.exp(exact), exact - ours).sum())
+        surprise -= float(ours[np.arange(len(ours)), tokens[at + 1 : at + 1 + len(ours)]].sum())
+        agreed += int((ours.argmax(axis=1) == exact.argmax(axis=1)).sum())
+        at += len(ours)
+    full, *window = cache.stats().pools
+    own = full.nbytes + sum(pool.nbytes // pool.size * (recent + 16) for pool in window)
+    values = sum(2 * layer.kv_heads * layer.head_dim for layer in model.layers)
+    sizes = own * 8 / TOKENS / values, round(own / TOKENS), round(cache.stats().nbytes / TOKENS)
+    return divergence / TOKENS, np.exp(surprise / TOKENS), agreed / TOKENS, *sizes
+
+
+def quality() -> Table:
+    peer("tokenizers")
+    model, tokenizer = engine.load(DEFAULT_MODEL)
+    tokens = tokenizer.encode("\n".join(topics[name] for name in sorted(topics)))[: TOKENS + 1]
+    truth = list(
+        _log_probabilities(model, kv.Cache(model.layers, TOKENS, k="f32", v="f32"), tokens[:-1])
+    )
+    measure, results = functools.partial(_measure, model, tokens, truth), {}
+    for setting in [("f32", "f32", 0), (BASELINE, BASELINE, 0), *SETTINGS]:
+        results[setting] = measure(*setting)
+        print(*setting, f"KL {results[setting][0]:.5f}", file=sys.stderr)
+
+    table = Table(
+        "Quality",
+        f"SmolLM2-135M-Instruct (heads of 64) on the first {TOKENS:,} tokens of Python's `pydoc_data` "
+        "topics. KL is the mean divergence from an f32 cache, and top-1 the share of tokens at which "
+        "the likeliest next one agrees. The baseline is q4_0 after a Hadamard rotation, as llama.cpp "
+        "does it. Bits and bytes count one sequence's rows, with its exact ones and `rewind`; "
+        "allocated bytes are the whole cache's, with `sequences=1, checkpoints=2`. The target is at "
+        "most 5 bits with at most 0.125 of the baseline's KL.",
+        [
+            "keys",
+            "values",
+            "`exact_recent`",
+            "bits a value",
+            "bytes a token",
+            "allocated",
+            "KL",
+            "of the baseline's",
+            "perplexity",
+            "top-1",
+        ],
+    )
+    baseline = results[BASELINE, BASELINE, 0][0]
+    for setting, (kl, perplexity, top, bits, own, allocated) in results.items():
+        share = f"{kl / baseline:.3f}" + (" **met**" if bits <= 5 and kl <= baseline / 8 else "")
+        table.add(
+            *setting,
+            f"{bits:.2f}",
+            own,
+            allocated,
+            f"{kl:.2g}",
+            share,
+            f"{perplexity:.3f}",
+            f"{top:.1%}",
+        )
+
+    def draw(axes):
+        for (k, v, recent), (kl, _, _, bits, *_) in results.items():
+            if bits < 9:
+                axes.semilogy(bits, kl, "C1s" if recent else "C0o")
+                name = (k if k == v else f"{k}/{v}") + (f" +{recent}" if recent else "")
+                axes.annotate(
+                    name, (bits, kl), xytext=(5, -3), textcoords="offset points", fontsize=8
+                )
+        axes.set(xlabel="bits a value", ylabel="KL divergence from f32", xlim=(3, 9.2))
+        axes.set_title("Quality by format (+n: with n exact recent tokens)")
+
+    table.draw = draw
+    return table
