@@ -76,7 +76,8 @@ def decode() -> Table:
 def formats() -> Table:
     table = Table(
         "Decode attention in every format",
-        "32/8 heads of 128 and 16,384 tokens, on one thread. Each ratio is from its own pair of runs.",
+        "32/8 heads of 128 and 16,384 tokens, on one thread. Each ratio is from its own pair of "
+        "runs.",
         ["format", "time", "GB/s of rows", "as fast as ggml", "time beside our q4_0", "target"],
     )
     (k, v), q = normal(2, 16_384, 8, 128), normal(1, 32, 128)
@@ -99,9 +100,9 @@ def formats() -> Table:
 def turns() -> Table:
     table = Table(
         "Sequences grown in turns",
-        "Decode attention (32/8 heads of 128) on one of 8 sequences that each grew to 4,096 tokens a "
-        "token at a time, beside one written in a single step. In a full cache, every new cell came "
-        "from evicting an old prompt.",
+        "Decode attention (32/8 heads of 128) on one of 8 sequences that each grew to 4,096 "
+        "tokens a token at a time, beside one written in a single step. In a full cache, every "
+        "new cell came from evicting an old prompt.",
         ["format", "cache", "in turns", "contiguous", "ratio", "target"],
     )
     (k, v), q = normal(2, 4096, 8, 128), normal(1, 32, 128)

@@ -49,9 +49,10 @@ def _vllm():
 def prefixes() -> Table:
     table = Table(
         "A prompt's bookkeeping",
-        "Hash, look up, allocate and free a Python list of 10,000 tokens, in a full pool of 200,000, "
-        "beside vLLM's `KVCacheManager` with SHA-256. kvcache hashes only as far as the last place "
-        "where cached prompts part, so the third row is the one in which it hashes nearly all.",
+        "Hash, look up, allocate and free a Python list of 10,000 tokens, in a full pool of "
+        "200,000, beside vLLM's `KVCacheManager` with SHA-256. kvcache hashes only as far as the "
+        "last place where cached prompts part, so the third row is the one in which it hashes "
+        "nearly all.",
         ["prompt", "kvcache", "vLLM", "ratio", "target"],
     )
     tokens = random.Random(0).choices(range(100_000), k=LENGTH)

@@ -94,12 +94,12 @@ def quality() -> Table:
 
     table = Table(
         "Quality",
-        f"SmolLM2-135M-Instruct (heads of 64) on the first {TOKENS:,} tokens of Python's `pydoc_data` "
-        "topics. KL is the mean divergence from an f32 cache, and top-1 the share of tokens at which "
-        "the likeliest next one agrees. The baseline is q4_0 after a Hadamard rotation, as llama.cpp "
-        "does it. Bits and bytes count one sequence's rows, with its exact ones and `rewind`; "
-        "allocated bytes are the whole cache's, with `sequences=1, checkpoints=2`. The target is at "
-        "most 5 bits with at most 0.125 of the baseline's KL.",
+        f"SmolLM2-135M-Instruct (heads of 64) on the first {TOKENS:,} tokens of Python's "
+        "`pydoc_data` topics. KL is the mean divergence from an f32 cache, and top-1 the share of "
+        "tokens at which the likeliest next one agrees. The baseline is q4_0 after a Hadamard "
+        "rotation, as llama.cpp does it. Bits and bytes count one sequence's rows, with its exact "
+        "ones and `rewind`; allocated bytes are the whole cache's, with `sequences=1, "
+        "checkpoints=2`. The target is at most 5 bits with at most 0.125 of the baseline's KL.",
         [
             "keys",
             "values",

@@ -22,7 +22,8 @@ for chunk in seq.chunks():
 def startup() -> Table:
     table = Table(
         "Start-up",
-        "A whole process that imports kvcache, prefills and decodes in q8_0, from an empty kernel cache.",
+        "A whole process that imports kvcache, prefills and decodes in q8_0, from an empty kernel "
+        "cache.",
         ["process", "time", "kernels compiled", "kernels loaded"],
     )
     with tempfile.TemporaryDirectory() as folder:

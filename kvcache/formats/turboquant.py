@@ -61,7 +61,7 @@ class _TurboQuant(Format):
         length, rows = self._length(blocks.shape[1]), rotation.plain_turn(blocks)
         norm = _plain_norm(rows)
         factor = np.float32(length) / np.where(norm > 0, norm, np.float32(1))
-        codes = b.plain_nearest(self.levels, rows * factor)
+        codes = b.plain_nearest(self.levels, np.multiply(rows, factor))
         stored = norm * length / _plain_norm(np.array(self.levels, np.float32)[codes])
         packed = self.plain_pack(codes.reshape(-1, PIECE)).reshape(len(blocks), -1)
         return np.hstack([b.plain_half_bytes(stored), packed])
