@@ -14,6 +14,8 @@ from kvcache.errors import (
 )
 from kvcache.formats.codec import dequantize, quantize
 from kvcache.layers import Attention, Recurrent, Rope, Shared
+from kvcache.planner.sizes import Plan, plan
+from kvcache.planner.sources import layers_from_config
 from kvcache.prefix.reuse import Reason, Reuse
 from kvcache.sequence import Sequence
 from kvcache.stats import PoolKind, PoolStats, Stats
@@ -28,6 +30,7 @@ __all__ = [
     "CorruptDataError",
     "InvalidInputError",
     "KVCacheError",
+    "Plan",
     "PoolKind",
     "PoolStats",
     "Reason",
@@ -41,5 +44,7 @@ __all__ = [
     "Step",
     "UnsupportedError",
     "dequantize",
+    "layers_from_config",
+    "plan",
     "quantize",
 ]

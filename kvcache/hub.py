@@ -13,7 +13,8 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 class ModelFiles:
     """A folder wins over a hub name. From the hub, a file is downloaded when it is asked for."""
 
-    def __init__(self, source: str | os.PathLike[str]) -> None:
+    def __init__(self, source: str | os.PathLike[str], extra: str = "engine") -> None:
+        self._extra = extra
         if not isinstance(source, str | os.PathLike):
             raise InvalidInputError(f"a model is a folder or a hub name, not {source!r}")
         self.name = os.fspath(source)
@@ -28,7 +29,7 @@ class ModelFiles:
         """The file, or None if the model has none. A `large` download shows its progress."""
         if self._folder:
             return self._folder / name if (self._folder / name).exists() else None
-        utils = require("huggingface_hub.utils", "engine")
+        utils = require("huggingface_hub.utils", self._extra)
         silence = not (large or utils.are_progress_bars_disabled())
         if silence:
             utils.disable_progress_bars()
@@ -45,8 +46,8 @@ class ModelFiles:
         raise InvalidInputError(f"{self.name} has no {name}")
 
     def _download(self, name: str) -> Path | None:
-        hub = require("huggingface_hub", "engine")
-        errors = require("huggingface_hub.errors", "engine")
+        hub = require("huggingface_hub", self._extra)
+        errors = require("huggingface_hub.errors", self._extra)
         try:
             return Path(hub.hf_hub_download(self.name, name))
         except errors.GatedRepoError as error:

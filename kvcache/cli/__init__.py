@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import kvcache as kv
-from kvcache.cli import check, demo, generate, output
+from kvcache.cli import check, demo, generate, output, plan
 
 __all__ = ["main"]
 
-_COMMANDS = {"demo": demo, "generate": generate, "check": check}
+_COMMANDS = {"demo": demo, "generate": generate, "check": check, "plan": plan}
 
 
 class _Parser(argparse.ArgumentParser):

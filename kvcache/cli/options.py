@@ -22,6 +22,17 @@ def count(text: str, least: int = 1) -> int:
     return int(value)
 
 
+def size(text: str) -> int:
+    """Bytes, such as `12GiB`, `12 GB` or `512M`. A unit without a B is a power of 1,024."""
+    found = re.fullmatch(rf"{_NUMBER}\s*(?:([kmgt])(ib|b|i)?|(b?))", text.strip().lower(), re.ASCII)
+    if found:
+        base = 1000 if found[4] == "b" else 1024
+        value = int(_number(found) * base ** " kmgt".index(found[3] or " "))
+        if value <= 2**60 and (found[3] or found[5] or not 0 < value < 2**20):  # 12 what?
+            return value
+    raise argparse.ArgumentTypeError(f"{text!r} is not a size of memory, such as 12GiB or 7.5 GB")
+
+
 def _number(found: re.Match[str]) -> Fraction:
     return Fraction(re.sub(r"\D", "", found[1]) + (found[2] or ""))
 

@@ -1,0 +1,1 @@
+"""From a model's description to its layers, and from layers to bytes. Nothing is allocated."""

@@ -1,0 +1,40 @@
+"""What configs and GGUF files have in common: the kinds of layer, and how each is built."""
+
+from dataclasses import replace
+
+from kvcache.errors import InvalidInputError
+from kvcache.layers import Attention, Layer, Recurrent, Rope, Shared
+
+FULL, SLIDING, CHUNKED = "full_attention", "sliding_attention", "chunked_attention"
+LINEAR, NOTHING = "linear_attention", "mlp"
+
+
+def every(period: int, others: str, count: int) -> list[str]:
+    """Each `period`-th layer is full."""
+    return [others if (number + 1) % period else FULL for number in range(count)]
+
+
+def delta_rule(key_heads: int, key_dim: int, heads: int, dim: int, width: int) -> Recurrent:
+    return Recurrent(
+        {"conv": (2 * key_heads * key_dim + heads * dim, width), "state": (heads, key_dim, dim)}
+    )
+
+
+def mamba2(heads: int, dim: int, groups: int, state: int, width: int) -> Recurrent:
+    return Recurrent(
+        {"conv": (heads * dim + 2 * groups * state, width), "state": (heads, dim, state)}
+    )
+
+
+def latent(rank: int, rotated: int, rope: Rope | None) -> Attention:
+    rope = rope and replace(rope, dims=rotated)
+    return Attention(1, rotated + rank, v_head_dim=rank, latent=True, rope=rope)
+
+
+def with_sharing(layers: list[Layer], kinds: list[str], shared: int) -> list[Layer]:
+    """The last `shared` layers attend on the rows of the last one of their kind before them all."""
+    first = max(len(layers) - shared, 0)
+    sources = {kind: number for number, kind in enumerate(kinds[:first])}
+    if missing := set(kinds[first:]) - set(sources):
+        raise InvalidInputError(f"{shared} layers share rows, but no {missing.pop()} layer has any")
+    return [*layers[:first], *(Shared(sources[kind]) for kind in kinds[first:])]
