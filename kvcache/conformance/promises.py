@@ -81,6 +81,7 @@ class Promises:
         """A sequence was begun or restored, or forked `like` another."""
         length = len(self._live[seq].rows)
         self.standings[seq] = replace(like, pin=None) if like else Standing(length)
+        self.asked_for(self._live[seq].rows, 0)  # a hit may bring repeated positions with it
         self._resend = None
 
     def asked_for(self, rows: list[Row], count: int | None = None) -> None:

@@ -89,3 +89,13 @@ def test_the_reference_model_shares_nothing_with_the_fast_path():
     source = (folder / "reference.py").read_text() + (folder / "fingerprints.py").read_text()
     imported = {line.split()[1] for line in source.splitlines() if line.startswith("from kvcache")}
     assert imported == {"kvcache.layers", "kvcache.arrays", "kvcache.conformance.reference"}
+
+
+def test_no_room_is_owed_to_a_hit_that_brings_repeated_positions():
+    setup = conformance.Setup(
+        [kv.Attention(1, 32, chunk=8)], sequences=1, checkpoints=2, max_batch=12, promises=["room"]
+    )
+    image = {"positions": [0] * 31}
+    script = [("begin", 0, [0] * 31, image), ("step", 0, [0] * 30), ("release", 0)]
+    script += [("begin", 1, [0] * 31, image), ("step", 1, [0] * 12)]
+    assert conformance.replay("self", setup, script, isolate=False) is None
