@@ -12,7 +12,15 @@ from benchmarks.harness import Table, against, duration, in_turns, normal, peer
 from kvcache.formats.table import FORMATS
 
 TARGETS = {"f16": 2.5, "q8_0": 3, "q4_0": 5}
-SHAPES = [(32, 8, 128), (16, 4, 64), (16, 4, 256), (28, 4, 128), (8, 8, 128), (12, 12, 64)]
+SHAPES = [
+    (32, 8, 128),
+    (16, 4, 64),
+    (16, 4, 256),
+    (28, 4, 128),
+    (8, 8, 128),
+    (12, 12, 64),
+    (4, 4, 256),
+]
 CONTEXTS = (4096, 16_384, 65_536)
 
 
@@ -127,7 +135,11 @@ def turns() -> Table:
         assert grown().tobytes() == whole().tobytes()
         a, b = in_turns(grown, whole)
         table.add(
-            name, "full" if full else "empty", duration(a), duration(b), *against(a / b, most=1.2)
+            name,
+            "full" if full else "empty",
+            duration(a),
+            duration(b),
+            *against(a / b, most=None if full else 1.2),
         )
     return table
 

@@ -3,11 +3,11 @@
 Nothing below the public classes checks its arguments again.
 """
 
-import array
 import contextlib
 import math
 import operator
 import reprlib
+import struct
 from collections.abc import Iterator
 from numbers import Real
 from typing import Any
@@ -68,8 +68,8 @@ def ids(name: str, values: Any) -> Ints:
     if isinstance(values, Iterator | range):
         values = list(values)
     if type(values) is list and values and type(values[0]) is int:
-        with contextlib.suppress(TypeError, OverflowError):  # the slow path names the cause
-            values = np.frombuffer(array.array("q", values), np.int64)
+        with contextlib.suppress(struct.error, TypeError):  # the slow path names the cause
+            values = np.frombuffer(struct.pack(f"{len(values)}q", *values), np.int64)
     given = numbers(name, values)
     if given.ndim != 1:
         raise InvalidInputError(f"{name} must be a flat list of integers, not shape {given.shape}")

@@ -8,7 +8,7 @@ x86; such a scale is stored as 0 anyway.
 import functools
 import itertools
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -32,9 +32,9 @@ from kvcache.kernels.vector_math import (
     Combine,
     from_half,
     join,
-    load_floats,
     look_up,
     reduce_each,
+    stream_floats,
     to_half,
     transposed,
 )
@@ -46,6 +46,16 @@ Block = list[Value]
 """32 values as four vectors."""
 
 
+class Blocks:
+    """Blocks of floats in memory. Each pass loads them anew: eight do not fit in registers."""
+
+    def __init__(self, source: Pointer, count: int) -> None:
+        self._source, self._count = source, count
+
+    def __iter__(self) -> Iterator[Block]:
+        return (list(stream_floats(self._source + i * PIECE, PIECE)) for i in range(self._count))
+
+
 class BlockFormat(Format):
     """Blocks are encoded eight at a time, so that their scales are the lanes of one vector."""
 
@@ -53,7 +63,7 @@ class BlockFormat(Format):
     needs = "a head size that is a multiple of 32"
 
     @abstractmethod
-    def encode(self, blocks: list[Block], peaks: Value, packed: list[Pointer]) -> None:
+    def encode(self, blocks: Blocks, peaks: Value, packed: list[Pointer]) -> None:
         """Emit code that stores each block. Lane `i` of `peaks` is block `i`'s top magnitude."""
 
     @abstractmethod
@@ -67,7 +77,7 @@ class BlockFormat(Format):
         return LANES
 
     def write(self, source: Pointer, size: int, count: int, packed: Pointer) -> Value:
-        blocks = [list(load_floats(source + i * PIECE, PIECE)) for i in range(count)]
+        blocks = Blocks(source, count)
         peaks = per_block(maximum, [[abs(x).view(I32) for x in block] for block in blocks])
         self.encode(blocks, peaks.view(F32), [packed + i * self.nbytes for i in range(count)])
         return peaks
@@ -122,7 +132,7 @@ def _midpoints(levels: Sequence[float]) -> list[float]:
 # The SIMD half
 
 
-def per_block(combine: Combine, blocks: Sequence[Block]) -> Value:
+def per_block(combine: Combine, blocks: Iterable[Block]) -> Value:
     """A vector whose lane `i` combines all the values of block `i`."""
     return reduce_each(combine, [functools.reduce(combine, block) for block in blocks])
 
@@ -134,7 +144,7 @@ def reciprocal(d: Value, offset: float = 0.0) -> tuple[Value, Value]:
     return where(usable, inverse, 0.0), where(usable, d * 0.0 + offset, 0.0)
 
 
-def signed_peaks(blocks: list[Block], peaks: Value) -> Value:
+def signed_peaks(blocks: Blocks, peaks: Value) -> Value:
     """As `plain_signed_peak`. A tag of 2 × place + sign makes "the first" a minimum."""
     tags = []
     for i, block in enumerate(blocks):
@@ -192,7 +202,7 @@ def looked_up(levels: Sequence[float], packed: Pointer) -> Iterator[Value]:
         yield from (found.pick(range(at, at + LANES)).to(F32) for at in (0, LANES))
 
 
-def by_place(blocks: Sequence[Block]) -> Iterator[Value]:
+def by_place(blocks: Iterable[Block]) -> Iterator[Value]:
     """For each of the 32 places in order, a vector of every block's value there."""
-    for part in range(PIECE // LANES):
-        yield from transposed([block[part] for block in blocks])
+    for vectors in zip(*blocks, strict=True):
+        yield from transposed(vectors)

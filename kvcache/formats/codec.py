@@ -13,10 +13,20 @@ from kvcache.formats.base import Format
 from kvcache.formats.table import fitting, named
 from kvcache.kernels.basis import turn_in_place
 from kvcache.kernels.compiler import compiled
-from kvcache.kernels.simd import I32, LANES, Pointer, Value, Variable, constant, loop, maximum
-from kvcache.kernels.vector_math import PIECE, across, pieces, store_floats
+from kvcache.kernels.simd import (
+    I32,
+    LANES,
+    Pointer,
+    Value,
+    Variable,
+    constant,
+    fence,
+    loop,
+    maximum,
+)
+from kvcache.kernels.vector_math import PIECE, across, join, pieces, store_floats
 
-_AHEAD = 512  # floats that the encoder asks for before it needs them
+_BEYOND_CACHES = 32 << 20  # bytes of output that no processor would keep anyway
 
 
 def quantize(x: ArrayLike, format: str, *, out: Bytes | None = None) -> Bytes:
@@ -65,7 +75,8 @@ def decode(format: Format, rows: Bytes, dim: int, out: Floats | None = None) -> 
     """`dequantize`, for rows that are known to hold `dim` values."""
     if out is None:
         out = np.empty((*rows.shape[:-1], dim), np.float32)
-    compiled(_decode, format, format.blocking(dim)[0])(rows.ravel(), out.ravel())
+    uncached = out.nbytes >= _BEYOND_CACHES and out.ctypes.data % 16 == 0 and not format.rotated
+    compiled(_decode, format, format.blocking(dim)[0], uncached)(rows.ravel(), out.ravel())
     turn_in_place(format, dim, out, back=True)
     return out
 
@@ -74,19 +85,22 @@ def _encode(format: Format, size: int, values: Pointer, packed: Pointer) -> Valu
     nbytes, blocks = format.row_bytes(size), values.shape[0] // size
     largest = Variable(constant(0, I32, LANES))
     for block, count in _batches(blocks, format.batch(size)):
-        for ahead in range(_AHEAD, _AHEAD + count * size, 16):
-            (values + block * size + ahead).prefetch()
         peaks = format.write(values + block * size, size, count, packed + block * nbytes)
         largest.value = maximum(largest.value, peaks)
     return across(maximum, largest.value)[0]
 
 
-def _decode(format: Format, size: int, packed: Pointer, values: Pointer) -> None:
+def _decode(format: Format, size: int, uncached: bool, packed: Pointer, values: Pointer) -> None:
     nbytes, blocks = format.row_bytes(size), values.shape[0] // size
     for block, count in _batches(blocks, max(1, PIECE // size)):
         for piece, width in pieces(count * size):
             vectors = format.read(packed + block * nbytes, count * size, piece, width)
-            store_floats(values + block * size + piece * PIECE, vectors, width)
+            place = values + block * size + piece * PIECE
+            if uncached and width == PIECE:
+                place.store_uncached(join(list(vectors)))
+            else:
+                store_floats(place, vectors, width)
+    fence()
 
 
 def _batches(blocks: Value, batch: int) -> Iterator[tuple[Value, int]]:

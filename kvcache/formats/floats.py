@@ -9,7 +9,14 @@ import numpy as np
 from kvcache.arrays import Bytes, Floats
 from kvcache.formats.base import Format
 from kvcache.kernels.simd import F32, I16, I32, Kind, Pointer, Value, maximum
-from kvcache.kernels.vector_math import PIECE, from_half, load_floats, store_floats, to_half
+from kvcache.kernels.vector_math import (
+    PIECE,
+    from_half,
+    load_floats,
+    store_floats,
+    stream_floats,
+    to_half,
+)
 
 
 class _FloatFormat(Format):
@@ -30,7 +37,7 @@ class _FloatFormat(Format):
         return PIECE
 
     def write(self, source: Pointer, size: int, count: int, packed: Pointer) -> Value:
-        vectors = list(load_floats(source, count))
+        vectors = list(stream_floats(source, count))
         store_floats(packed.cast(self.stored), map(self.narrow, vectors), count)
         return functools.reduce(maximum, (abs(x).view(I32) for x in vectors))
 

@@ -35,7 +35,7 @@ class IQ4_NL(b.BlockFormat):
     def plain_decode(self, blocks: Bytes) -> Floats:
         return np.array(LEVELS, np.float32)[b.plain_nibbles(blocks[:, 2:])] * b.plain_half(blocks)
 
-    def encode(self, blocks: list[b.Block], peaks: Value, packed: list[Pointer]) -> None:
+    def encode(self, blocks: b.Blocks, peaks: Value, packed: list[Pointer]) -> None:
         inverse, _ = b.reciprocal(b.signed_peaks(blocks, peaks) / float(LEVELS[0]))
         real, levels = peaks >= _NEGLIGIBLE, []
         for i, block in enumerate(blocks):

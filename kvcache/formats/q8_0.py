@@ -24,7 +24,7 @@ class Q8_0(b.BlockFormat):
     def plain_decode(self, blocks: Bytes) -> Floats:
         return blocks[:, 2:].view(np.int8).astype(np.float32) * b.plain_half(blocks)
 
-    def encode(self, blocks: list[b.Block], peaks: Value, packed: list[Pointer]) -> None:
+    def encode(self, blocks: b.Blocks, peaks: Value, packed: list[Pointer]) -> None:
         d = peaks / 127.0
         inverse, _ = b.reciprocal(d)
         b.store_halves(packed, d)

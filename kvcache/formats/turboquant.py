@@ -18,7 +18,7 @@ from kvcache.formats import blocks as b
 from kvcache.formats import rotation
 from kvcache.formats.base import Format
 from kvcache.kernels.simd import I8, I32, LANES, Pointer, Value, constant, maximum, where
-from kvcache.kernels.vector_math import PIECE, across, load_floats, look_up, sqrt, to_half
+from kvcache.kernels.vector_math import PIECE, across, look_up, sqrt, stream_floats, to_half
 
 
 class _TurboQuant(Format):
@@ -72,7 +72,7 @@ class _TurboQuant(Format):
         return rotation.plain_turn(np.array(self.levels, np.float32)[codes] * scale, back=True)
 
     def write(self, source: Pointer, size: int, count: int, packed: Pointer) -> Value:
-        length, given = self._length(size), list(load_floats(source, size))
+        length, given = self._length(size), list(stream_floats(source, size))
         row = self.turn(given)
         norm = _norm(row)
         levels: list[Value] = []

@@ -72,7 +72,7 @@ class Symmetric(_Uniform):
     def plain_decode(self, blocks: Bytes) -> Floats:
         return (self.plain_codes(blocks) - np.float32(self.middle)) * b.plain_half(blocks)
 
-    def encode(self, blocks: list[b.Block], peaks: Value, packed: list[Pointer]) -> None:
+    def encode(self, blocks: b.Blocks, peaks: Value, packed: list[Pointer]) -> None:
         d = b.signed_peaks(blocks, peaks) / -float(self.middle)
         inverse, offset = b.reciprocal(d, self.middle + 0.5)
         b.store_halves(packed, d)
@@ -100,7 +100,7 @@ class WithMinimum(_Uniform):
     def plain_decode(self, blocks: Bytes) -> Floats:
         return self.plain_codes(blocks) * b.plain_half(blocks) + b.plain_half(blocks, 2)
 
-    def encode(self, blocks: list[b.Block], peaks: Value, packed: list[Pointer]) -> None:
+    def encode(self, blocks: b.Blocks, peaks: Value, packed: list[Pointer]) -> None:
         low = b.per_block(minimum, blocks) + 0.0
         d = (b.per_block(maximum, blocks) + 0.0 - low) / float(self.top)
         inverse, _ = b.reciprocal(d)

@@ -117,13 +117,14 @@ class _Team:
 
     def score(self, keys: HeadRows, upcoming: HeadRows, tile: Value, count: Value) -> None:
         """scores[key, head] = key · query, for enough keys at once to keep the multipliers busy."""
-        together = 2 if self.size in (5, 6) else LANES // self.stride
+        together = 1 if self.size > 6 else self._together(keys)
         for key in loop(0, count, together):
             rows = [keys.row(tile + key + i) for i in range(together)]
             dots = [[Variable(zero()) for _ in self.queries] for _ in rows]
-            for i in range(together):
-                upcoming.prefetch(tile + key + i)
+            later = [upcoming.row(tile + key + i) for i in range(together)]
             for piece, width in pieces(self.key_dim):
+                for row in later:
+                    upcoming.prefetch(row, piece, self.key_dim)
                 parts = zip(*(keys.read(row, piece, width) for row in rows), strict=True)
                 for part, vectors in enumerate(parts):
                     for head, query in enumerate(self.queries):
@@ -160,16 +161,17 @@ class _Team:
 
     def gather(self, values: HeadRows, upcoming: HeadRows, tile: Value, count: Value) -> None:
         """sums[head] += weight[key, head] × value[key]."""
-        together = 4 if self.size <= 2 else 2
+        together = self._together(values)
         for key in loop(0, count, together):
             rows = [values.row(tile + key + i) for i in range(together)]
             weights = [
                 [self.scores[(key + i) * self.stride + head].spread() for i in range(together)]
                 for head in range(self.size)
             ]
-            for i in range(together):
-                upcoming.prefetch(tile + TILE + key + i)
+            later = [upcoming.row(tile + TILE + key + i) for i in range(together)]
             for piece, width in pieces(self.value_dim):
+                for row in later:
+                    upcoming.prefetch(row, piece, self.value_dim)
                 parts = zip(*(values.read(row, piece, width) for row in rows), strict=True)
                 for part, vectors in enumerate(parts):
                     for sums, factors in zip(self.sums, weights, strict=True):
@@ -178,6 +180,12 @@ class _Team:
                         for vector, factor in zip(vectors, factors, strict=True):
                             total = fma(vector, factor, total)
                         place.store(total)
+
+    def _together(self, rows: HeadRows) -> int:
+        """Rows to work on at once. More hide latency, but memory prefers to be read in order."""
+        if self.size > 2:
+            return 2
+        return 4 if rows.nbytes <= 160 else 2 if rows.nbytes * 2 <= 512 * self.size else 1
 
     def finish(self, partials: Pointer) -> None:
         total = across(operator.add, self.total.value, self.stride)

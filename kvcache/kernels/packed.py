@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from kvcache.kernels.simd import Pointer, Value, minimum, when
-from kvcache.kernels.vector_math import tanh
+from kvcache.kernels.vector_math import PIECE, padded, tanh
 
 
 class Readable(Protocol):
@@ -39,8 +39,8 @@ class HeadRows:
 
     def __init__(self, kind: RowType, stored: Pointer, head: Value, cells: Pointer) -> None:
         self.kind, self._cells = kind, cells
-        self._bytes = kind.format.row_bytes(kind.dim)
-        self._stride = kind.offset + self._bytes
+        self.nbytes = kind.format.row_bytes(kind.dim)
+        self._stride = kind.offset + self.nbytes
         self._base = stored + (head * stored.shape[1] * self._stride + kind.offset)
 
     def row(self, index: Value) -> Pointer:
@@ -50,10 +50,14 @@ class HeadRows:
     def read(self, row: Pointer, piece: Value, count: int) -> Iterator[Value]:
         return self.kind.format.read(row, self.kind.dim, piece, count)
 
-    def prefetch(self, index: Value) -> None:
-        row = self.row(index)
-        for offset in range(0, min(self._bytes, 1024), 64):
-            (row + offset).prefetch()
+    def prefetch(self, row: Pointer, piece: Value, dim: int) -> None:
+        """Ask for the share of a row that falls to one piece of a loop over `dim` values.
+
+        Asking a little at a time keeps memory busy while the arithmetic runs. A burst does not.
+        """
+        share = -(-self.nbytes * PIECE // padded(dim, PIECE))
+        for offset in range(0, min(share, 256), 64):
+            (row + piece * share + offset).prefetch()
 
 
 def cap_scores(scores: Pointer, offsets: Iterator[Value], softcap: Value) -> None:

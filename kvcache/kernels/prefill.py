@@ -102,9 +102,10 @@ def prefill(
 
 def _unpack(rows: HeadRows, first: Value, count: Value, tile: Pointer) -> None:
     for key in loop(0, count):
-        rows.prefetch(first + key + 8)
+        upcoming = rows.row(first + key + 8)
         row, unpacked = rows.row(first + key), tile + key * _pitch(rows.kind.dim)
         for piece, width in pieces(rows.kind.dim):
+            rows.prefetch(upcoming, piece, rows.kind.dim)
             for part, vector in enumerate(rows.read(row, piece, width)):
                 (unpacked + piece * PIECE + part * LANES).store(vector)
 

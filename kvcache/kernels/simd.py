@@ -146,6 +146,14 @@ class Pointer:
     def store(self, value: Value) -> None:
         target.builder.store(value.ir, self.cast(value.ir.type).ir, align=1)
 
+    def store_uncached(self, value: Value) -> None:
+        """Store floats at a multiple of 16 bytes, without first reading their cache line."""
+        hint = target.builder.module.add_metadata([I32(1)])
+        for at in range(0, value.lanes, 4):
+            four = value.pick(range(at, at + 4)).ir
+            store = target.builder.store(four, (self + at).cast(four.type).ir, align=16)
+            store.set_metadata("nontemporal", hint)
+
     def prefetch(self) -> None:
         """Ask for this cache line ahead of its use. Any address is safe."""
         hints = (constant(hint, I32) for hint in (0, 3, 1))  # to read; keep near; data
@@ -242,6 +250,11 @@ def fma(a: Value, b: Operand, c: Operand) -> Value:
     a, c = _alike(a, c)
     a, b = _alike(a, b)
     return call(f"llvm.fmuladd.{f'v{a.lanes}' if a.lanes else ''}f32", a.ir.type, a, b, c)
+
+
+def fence() -> None:
+    """Let other threads see every store so far, uncached ones included."""
+    target.builder.fence("seq_cst")
 
 
 def call(name: str, result: Any, *arguments: Value) -> Value:

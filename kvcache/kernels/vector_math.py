@@ -61,6 +61,13 @@ def load_floats(source: Pointer, count: int) -> Iterator[Value]:
         yield (source + at).load(min(LANES, count - at)).pick(range(LANES))
 
 
+def stream_floats(source: Pointer, count: int) -> Iterator[Value]:
+    """`load_floats`, which also asks for what a pass over a long array will want soon."""
+    for at in range(0, count, 16):
+        (source + at + 512).prefetch()
+    return load_floats(source, count)
+
+
 def store_floats(destination: Pointer, vectors: Iterator[Value], count: int) -> None:
     """The first `count` values of the vectors. Writes nothing past the end."""
     for at, vector in zip(range(0, count, LANES), vectors, strict=True):

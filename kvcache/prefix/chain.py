@@ -12,6 +12,7 @@ under the wrong prefix by counting in blocks of another size.
 
 import copy
 import hashlib
+import itertools
 import struct
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -112,19 +113,19 @@ class Chain:
         self._hash_blocks(block)
         start = block * self._block_size
         tokens = self._token_bytes(start, length) + struct.pack("<I", token)
-        return _link(self._digests[block], tokens, self.marks(start, length) + marks)
+        return _link(self._digests[block], tokens + _mark_bytes(self.marks(start, length) + marks))
 
     def _hash_blocks(self, count: int) -> None:
         size, done = self._block_size, len(self._digests) - 1
         if done >= count:
             return
-        data, digest = self._token_bytes(done * size, count * size), self._digests[-1]
-        marked: dict[int, list[Mark]] = {}
-        for mark in self.marks(done * size, count * size):
-            marked.setdefault(mark[0] // size - done, []).append(mark)
-        for block, at in enumerate(range(0, len(data), 4 * size)):
-            digest = _link(digest, data[at : at + 4 * size], marked.get(block))
-            self._digests.append(digest)
+        blocks = np.frombuffer(
+            self._token_bytes(done * size, count * size), f"V{4 * size}"
+        ).tolist()
+        marks = self.marks(done * size, count * size)
+        for block, own in itertools.groupby(marks, key=lambda mark: mark[0] // size):
+            blocks[block - done] += _mark_bytes(list(own))
+        self._digests += itertools.accumulate(blocks, _link, initial=self._digests.pop())
 
     def _token_bytes(self, start: int, stop: int) -> bytes:
         return self.tokens.values[start:stop].astype("<u4").tobytes()
@@ -134,7 +135,11 @@ def between(marks: list[Mark], start: int, stop: int) -> list[Mark]:
     return marks[bisect_left(marks, (start,)) : bisect_left(marks, (stop,))] if marks else []
 
 
-def _link(parent: bytes, tokens: bytes, marks: list[Mark] | None) -> bytes:
-    if marks:  # four bytes that no token id has end the tokens
-        tokens += b"\xff" * 4 + b"".join(tagged(b"I", at) + tagged(b"C", c) for at, c in marks)
-    return hashlib.sha256(parent + tokens).digest()
+def _mark_bytes(marks: list[Mark]) -> bytes:
+    """What follows a block's tokens. Four bytes that no token id has set it apart from them."""
+    encoded = b"".join(tagged(b"I", at) + tagged(b"C", context) for at, context in marks)
+    return encoded and b"\xff" * 4 + encoded
+
+
+def _link(parent: bytes, block: bytes) -> bytes:
+    return hashlib.sha256(parent + block).digest()

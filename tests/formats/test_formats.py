@@ -167,3 +167,10 @@ def test_out_is_filled_even_if_strided_or_the_input_itself():
 def test_bad_input_names_its_cause(call, message):
     with pytest.raises(kv.InvalidInputError, match=message):
         call()
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_an_output_too_large_for_the_processors_caches_is_the_same(offset):
+    halves = np.resize(normal(1001).astype(np.float16), 2**23 + 5)
+    out = np.empty(len(halves) + offset, np.float32)[offset:]
+    np.testing.assert_array_equal(kv.dequantize(halves.view(np.uint8), "f16", out=out), halves)
