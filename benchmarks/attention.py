@@ -139,7 +139,7 @@ def turns() -> Table:
             "full" if full else "empty",
             duration(a),
             duration(b),
-            *against(a / b, most=None if full else 1.2),
+            *against(a / b, most=1.2),
         )
     return table
 

@@ -37,7 +37,7 @@ class Allocator:
         done = 0
         while done < count:
             if not goes_on:
-                cell = self._next_page() * PAGE
+                cell = self._start_in(self._next_page(), count - done)
             goes_on = False
             page = cell // PAGE
             stop = min((page + 1) * PAGE, self.size)
@@ -63,6 +63,19 @@ class Allocator:
         self._partial.update(pages.tolist())
         self._partial.difference_update(emptied)
         self._empty.update(emptied)
+
+    def _start_in(self, page: int, count: int) -> int:
+        """Where to begin a stretch. In a shared page, whoever is there keeps half its way clear."""
+        start = page * PAGE
+        taken = self.taken[start : min(start + PAGE, self.size)]
+        if count <= PAGE // 8 and taken.any():
+            edges = np.concatenate(([-1], taken.nonzero()[0], [len(taken)]))
+            widest = int((edges[1:] - edges[:-1]).argmax())
+            first, stop = edges.item(widest) + 1, edges.item(widest + 1)
+            if stop - first >= max(2 * count, 16):
+                self._partial.add(page)
+                return start + (first + stop) // 2
+        return start
 
     def _next_page(self) -> int:
         if self._empty:

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from kvcache.arrays import Ints
+from kvcache.cells.allocator import PAGE
 from kvcache.cells.buffer import NOTHING
 from kvcache.cells.ledger import Ledger
 from kvcache.cells.span import Span
@@ -20,6 +21,8 @@ from kvcache.prefix.schedule import WANTED
 from kvcache.prefix.tree import PrefixTree
 from kvcache.settings import Settings
 from kvcache.stats import PoolKind
+
+_LARGE = 8192
 
 
 class Retention:
@@ -94,10 +97,17 @@ class Retention:
             pin.release()
 
     def make_room(self, ledger: Ledger, wanted: int) -> None:
-        """Evict until `wanted <= ledger.room` cells are free."""
+        """Evict until `wanted <= ledger.room` cells are free.
+
+        Cells freed a few at a time would be dealt out to the sequences in turn, and attention is
+        half as fast on scattered cells. So a large, busy pool frees enough for a stretch each.
+        """
         if ledger.free >= wanted:
             return
         if ledger is self.tree.ledger:
+            if len(self._live) > 1 and ledger.size >= _LARGE:
+                ahead = min(PAGE * len(self._live), ledger.size // 32, ledger.cached // 2)
+                wanted = max(wanted, ahead)
             live = {track.place: partial(self._full_cells, track) for track in self._live}
             before = ledger.free
             eviction.free_cells(self.tree, ledger, wanted, live)

@@ -113,7 +113,8 @@ class Chain:
         self._hash_blocks(block)
         start = block * self._block_size
         tokens = self._token_bytes(start, length) + struct.pack("<I", token)
-        return _link(self._digests[block], tokens + _mark_bytes(self.marks(start, length) + marks))
+        extras = _mark_bytes(self.marks(start, length) + marks)
+        return hashlib.sha256(self._digests[block] + tokens + extras).digest()
 
     def _hash_blocks(self, count: int) -> None:
         size, done = self._block_size, len(self._digests) - 1
@@ -125,7 +126,8 @@ class Chain:
         marks = self.marks(done * size, count * size)
         for block, own in itertools.groupby(marks, key=lambda mark: mark[0] // size):
             blocks[block - done] += _mark_bytes(list(own))
-        self._digests += itertools.accumulate(blocks, _link, initial=self._digests.pop())
+        digest, sha256 = self._digests[-1], hashlib.sha256
+        self._digests += [digest := sha256(digest + block).digest() for block in blocks]
 
     def _token_bytes(self, start: int, stop: int) -> bytes:
         return self.tokens.values[start:stop].astype("<u4").tobytes()
@@ -139,7 +141,3 @@ def _mark_bytes(marks: list[Mark]) -> bytes:
     """What follows a block's tokens. Four bytes that no token id has set it apart from them."""
     encoded = b"".join(tagged(b"I", at) + tagged(b"C", context) for at, context in marks)
     return encoded and b"\xff" * 4 + encoded
-
-
-def _link(parent: bytes, block: bytes) -> bytes:
-    return hashlib.sha256(parent + block).digest()

@@ -1,4 +1,4 @@
-"""Make room by shortening cached prefixes, from their ends and no more than is needed.
+"""Make room by shortening cached prefixes from their ends.
 
 The tree only ever gives up its own hold on a cell, so a live sequence loses nothing.
 """

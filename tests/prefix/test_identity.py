@@ -1,5 +1,6 @@
 import hashlib
 import struct
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ PROMPT = [1, 2, 3, 4, *[9] * 8, 5, 6]
 @pytest.fixture(params=[False, True], ids=["sha256", "constant hash"])
 def any_hash(request, monkeypatch):
     if request.param:
-        monkeypatch.setattr(chain, "_link", lambda *_: bytes(32))
+        monkeypatch.setattr(chain, "hashlib", SimpleNamespace(sha256=lambda _: hashlib.sha256()))
 
 
 def test_a_digest_is_sha256_over_its_parent_and_its_blocks_tokens():

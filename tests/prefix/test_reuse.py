@@ -152,3 +152,17 @@ def test_a_prompts_checkpoint_is_spared_after_a_return_to_it():
         seq.truncate(19)
         append(cache, seq, [1, 2])
     assert cache.begin(tokens(20)).reuse.length == 19
+
+
+def test_sequences_that_grow_in_turns_in_a_full_cache_still_get_stretches():
+    cache = kv.Cache([FULL], 32_768, tensors=False)
+    for number in range(8):
+        simulate(cache, [number] * 4096)
+    live = [cache.begin(salt=number) for number in range(8)]
+    for _ in range(1000):
+        cache.step({seq: [0] for seq in live}).commit()
+    cache.check()
+    for track in cache._manager.live:
+        (span,) = track.spans().values()
+        assert (span.cells[1:] != span.cells[:-1] + 1).sum() < 100
+    assert cache.stats().evictions <= 8000 + 1024
