@@ -35,7 +35,7 @@ def decode(data: bytes, name: str, errors: str = "strict") -> str:
     else:
         encoding = "utf-8-sig"
     try:
-        return data.decode(encoding, errors).replace("\r\n", "\n")
+        return data.decode(encoding, errors)
     except UnicodeDecodeError as error:
         raise InvalidInputError(f"{name} is not UTF-8 text (at byte {error.start:,})") from None
 

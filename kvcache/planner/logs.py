@@ -65,7 +65,8 @@ class Load:
 def read_loads(text: str) -> list[Load]:
     # Where Ollama runs a model through llama.cpp, its own sizes are estimates made beforehand.
     loads, kind, trial, estimates = [Load()], "full", False, False
-    for event in _EVENTS.finditer(_COLOUR.sub("", text).replace('\\"', '"')):
+    clean = _COLOUR.sub("", text).replace("\r", "\n").replace('\\"', '"')
+    for event in _EVENTS.finditer(clean):
         name, load = event.lastgroup, loads[-1]
         over = load.pools or load.devices
         if name in ("start", "runner", "request", "warning") and over:

@@ -49,9 +49,9 @@ def read(cli, tmp_path):
         LLAMA_CPP.encode("utf-8-sig") + b"\xff\xfe tokens",
         textwrap.indent(LLAMA_CPP, "Jan 02 10:00:00 host ollama[12]: 0.01.123 \x1b[32mI \x1b[0m"),
         "\n".join(textwrap.fill(line, 70) for line in LLAMA_CPP.splitlines()),
-        LLAMA_CPP.replace(".00", ",00"),
+        LLAMA_CPP.replace(".00", ",00").replace("\n", "\r"),
     ],
-    ids=["clean", "utf-16", "stray bytes", "stamps and colours", "wrapped", "decimal commas"],
+    ids=["clean", "utf-16", "stray bytes", "stamps and colours", "wrapped", "commas and CR"],
 )
 def test_a_log_however_it_was_captured(read, log):
     (load,) = json.loads(read(log, "--json")[1])["loads"]
