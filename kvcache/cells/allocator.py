@@ -74,7 +74,7 @@ class Allocator:
             first, stop = edges.item(widest) + 1, edges.item(widest + 1)
             if stop - first >= max(2 * count, 16):
                 self._partial.add(page)
-                return start + (first + stop) // 2
+                return start + int(first + stop) // 2
         return start
 
     def _next_page(self) -> int:

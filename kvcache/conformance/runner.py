@@ -6,6 +6,7 @@ method that it calls. One that does not apply is skipped, so any part of a scrip
 
 import collections
 import numbers
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -242,6 +243,20 @@ class Runner:
             model.scope, [replace(row) for row in model.rows], list(model.prompt)
         )
         self.promises.began(new, replace(standing, floor=len(model.rows)))
+
+
+def run_script(
+    engine: Engine, description: Description, setup: Setup, script: Iterable[Operation]
+) -> tuple[list[Operation], Violation | None]:
+    """The operations that were run, and what went wrong if anything did."""
+    runner = Runner(engine, description, setup)
+    try:
+        for operation in script:
+            runner.run(operation)
+        runner.finish()
+    except Violation as violation:
+        return runner.trace, violation
+    return runner.trace, None
 
 
 def named_sequences(operation: Operation) -> list[int]:

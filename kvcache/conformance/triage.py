@@ -1,0 +1,113 @@
+"""Tell new faults from known ones, and shrink the new into findings."""
+
+import time
+
+from kvcache.conformance import targets
+from kvcache.conformance.adapter import Setup
+from kvcache.conformance.engine import Engine
+from kvcache.conformance.report import Finding
+from kvcache.conformance.runner import Operation, ingredients, run_script
+from kvcache.conformance.shrink import Script, shrink
+from kvcache.conformance.violation import Violation
+
+BASIC = frozenset({"prompt", "release"})
+"""Features that nearly every example has, and that therefore say little about a fault."""
+
+_FATAL = ("crash", "hang")
+_SIMPLER_SETUPS = 8
+
+
+class Triage:
+    def __init__(
+        self,
+        target: str,
+        engine: Engine,
+        description: targets.Description,
+        seed: int,
+        seconds: float,
+    ) -> None:
+        """`seconds` is the time for shrinking one finding."""
+        self._target, self._engine, self._description = target, engine, description
+        self._seed, self._seconds = seed, seconds
+        self.findings: list[Finding] = []
+
+    def record(self, setup: Setup, script: Script, violation: Violation) -> set[frozenset[str]]:
+        """Note a failure. Return, for each fault that it showed, the features that that needs."""
+        known = next(
+            (f for f in self.findings if self._explains(f, setup, script, violation)), None
+        )
+        if known is None:
+            new = self._shrunk(setup, script, violation)
+            self._add(new)
+            return {ingredients(new.operations)}
+        needs = ingredients(known.operations)
+        shown = {needs} if needs <= ingredients(script) else set()
+        # If it still fails without something that the known fault needs, there is another.
+        for name in sorted(needs & set(targets.OPERATIONS)) if self._engine.alive else ():
+            rest = [operation for operation in script if operation[0] != name]
+            ran, wrong = self._run(setup, rest)
+            if wrong and len(rest) < len(script):
+                return shown | self.record(setup, ran, wrong)
+        return shown
+
+    def _explains(self, known: Finding, setup: Setup, script: Script, violation: Violation) -> bool:
+        """Whether a failure is probably a known fault again: it has all that that one needs.
+
+        One fault can break several rules, so the rule counts only where little else is known.
+        """
+        if known.rule == violation.rule == "crash" and known.actual == violation.actual:
+            return True
+        needs = ingredients(known.operations)
+        rule_counts = needs <= BASIC or known.rule in _FATAL or violation.rule in _FATAL
+        if not needs <= ingredients(script) or (rule_counts and violation.rule != known.rule):
+            return False
+        if setup is known.setup or known.rule == "hang":
+            return True
+        _, wrong = self._run(setup, known.operations)
+        return wrong is not None and wrong.rule == known.rule
+
+    def _add(self, new: Finding) -> None:
+        same = [old for old in self.findings if _same(new, old)]
+        self.findings[:] = [old for old in self.findings if old not in same]
+        self.findings.append(min([*same, new], key=_complexity))
+
+    def _shrunk(self, setup: Setup, script: Script, violation: Violation) -> Finding:
+        deadline, patience = time.monotonic() + self._seconds, self._engine.timeout
+
+        def failing(where: Setup, candidate: Script) -> Script | None:
+            if time.monotonic() > deadline:
+                return None
+            ran, wrong = self._run(where, candidate)
+            return ran if wrong and wrong.rule == violation.rule else None
+
+        if violation.rule == "hang":  # or shrinking would spend all its time waiting
+            self._engine.timeout = min(patience, 0.25)
+        small = shrink(script, lambda candidate: failing(setup, candidate))
+        setups = self._description.setups
+        simpler = setups[: min(setups.index(setup), _SIMPLER_SETUPS)]
+        simplest = next((other for other in simpler if failing(other, small)), setup)
+        small = shrink(small, lambda candidate: failing(simplest, candidate))
+        self._engine.timeout = patience
+
+        ran, wrong = self._run(simplest, small)
+        if wrong and wrong.rule == violation.rule:  # if not, the engine is not repeatable
+            setup, script, violation = simplest, ran, wrong
+        facts = violation.rule, violation.message, violation.expected, violation.actual
+        return Finding(self._target, *facts, self._seed, setup, script)
+
+    def _run(self, setup: Setup, script: list[Operation]) -> tuple[Script, Violation | None]:
+        return run_script(self._engine, self._description, setup, script)
+
+
+def _same(a: Finding, b: Finding) -> bool:
+    """Whether two shrunk findings tell one story: the same error, or rule and features."""
+    if a.rule == b.rule == "crash":
+        return bool(a.actual == b.actual)
+    ours, theirs = ingredients(a.operations), ingredients(b.operations)
+    return a.rule == b.rule and (
+        ours == theirs or ((ours < theirs or theirs < ours) and a.setup is b.setup)
+    )
+
+
+def _complexity(finding: Finding) -> tuple[int, int]:
+    return len(ingredients(finding.operations)), len(finding.operations)
