@@ -47,7 +47,6 @@ def add_cache_types(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--exact-recent",
         type=functools.partial(count, least=0),
-        default=0,
         metavar="N",
         help="in a quantised cache, keep the last N tokens at f16 too",
     )
@@ -61,4 +60,4 @@ def cache_types(arguments: argparse.Namespace) -> dict[str, Any]:
     chosen = {"k": arguments.cache_type_k, "v": arguments.cache_type_v}
     chosen = {half: both if name is None else name for half, name in chosen.items()}
     formats = {half: named(name).name for half, name in chosen.items() if name is not None}
-    return {**formats, "exact_recent": arguments.exact_recent}
+    return {**formats, "exact_recent": arguments.exact_recent or 0}

@@ -59,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.log is not None:
-        given = [n for n in _MODEL_OPTIONS if getattr(arguments, n) not in (None, 0)]
+        given = [n for n in _MODEL_OPTIONS if getattr(arguments, n) is not None]
         if given:
             name = "MODEL" if given[0] == "model" else f"--{given[0].replace('_', '-')}"
             raise kv.InvalidInputError(f"--log reports what was allocated, and takes no {name}")

@@ -31,11 +31,22 @@ def run(arguments: argparse.Namespace) -> int:
         for found in load.formats(half.upper())
         if found != wanted
     ]
-    if asked and not findings and any(not (load.pools or load.requested) for load in loads):
-        raise kv.InvalidInputError(
-            f"{name} gives a cache's size but not its format; give the log from the start of the "
-            "load"
-        )
+    findings += [
+        f"load {n}: the cache could not be allocated"
+        for n, each in enumerate(loads, 1)
+        if each.failed
+    ]
+    if asked and not findings:
+        if any(not (load.pools or load.requested) for load in loads):
+            raise kv.InvalidInputError(
+                f"{name} gives a cache's size but not its format; give the log from the start of "
+                "the load"
+            )
+        if not any(load.formats(half.upper()) for load in loads for half in asked):
+            halves = " or ".join(_HALVES[half] for half in asked)
+            raise kv.InvalidInputError(
+                f"the model in {name} stores no {halves}, so their format has no effect"
+            )
     if arguments.json:
         described = [
             {
@@ -63,10 +74,12 @@ def _show(number: int, load: Load) -> None:
             f", {pool.cells:,} cells, {pool.layers} layers" if pool.cells and pool.layers else ""
         )
         output.say(f"{pool.kind}: {describe(pool.nbytes)}, {formats}{shape}", "  ")
-    if not load.pools:
+    if not (load.pools or load.failed):
         output.say(f"K and V in {load.requested}" if load.requested else "format not logged", "  ")
     for device, nbytes in load.devices.items():
         output.say(f"on {device}: {describe(nbytes)}", "  ")
+    if load.failed:
+        output.say("failed: there was not enough memory for the rest", "  ")
     for warning in load.warnings:
         output.say(f"warning: {warning}", "  ")
     output.say()

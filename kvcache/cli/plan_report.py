@@ -25,7 +25,7 @@ def show(plan: Mapping[str, Any]) -> None:
     output.table(["pool", "format", "layers", "cells or slots", "each", "size"], rows, left=2)
     output.say()
     share = plan["checkpoint_bytes"]
-    apart = f", of which {describe(share)} is for checkpoints" if share else ""
+    apart = f", of which {describe(share)} is for checkpoints (see --checkpoints)" if share else ""
     output.say(f"Total: {describe(plan['total_bytes'])} ({plan['total_bytes']:,} bytes){apart}.")
     output.say(f"Each token of context takes {describe(plan['bytes_per_token'])}.")
     if table := plan.get("table"):

@@ -98,6 +98,8 @@ class Adapter:
     """The ways to build the cache, the simplest first."""
     examples: ClassVar[int] = 200
     """How many examples a run has by default."""
+    timeout: ClassVar[float] = 10.0
+    """The seconds after which a call counts as a hang."""
     engine: ClassVar[str] = ""
     """The engine's name and version, for the report."""
 

@@ -28,7 +28,7 @@ _SET_UP_SECONDS = 300
 class Engine:
     """Calls an adapter. A failure while setting up is an error; one after that is a `Violation`."""
 
-    timeout = 10.0
+    timeout = Adapter.timeout
 
     def __init__(self, target: str | type[Adapter]) -> None:
         self._class = targets.load(target)
@@ -86,6 +86,7 @@ class IsolatedEngine(Engine):
 
     def describe(self) -> targets.Description:
         description: targets.Description = self._set_up("describe")
+        self.timeout = description.timeout
         return description
 
     def open(self, setup: Setup) -> None:

@@ -32,7 +32,6 @@ def check(
     examples: int | None = None,
     without: Iterable[str] = (),
     max_findings: int = 10,
-    timeout: float = 10.0,
     isolate: bool = True,
     progress: Callable[[int, int], None] | None = None,
 ) -> Report:
@@ -42,7 +41,6 @@ def check(
         target: an `Adapter` subclass, the name of a built-in one, or "module:name".
         examples: how many to run. By default the adapter says, and the run ends within a minute.
         without: operations, and arguments of `begin`, to leave out.
-        timeout: the seconds after which a call counts as a hang.
         isolate: run the cache in a child process, so that a crash or a hang is a finding. That
             needs a class which the child can import.
         progress: is told the examples done, and how many there will be.
@@ -58,7 +56,7 @@ def check(
         inputs.integer("max_findings", max_findings, 1),
     )
     wanted = None if examples is None else inputs.integer("examples", examples, 1)
-    with contextlib.closing(_engine(target, isolate, timeout)) as engine:
+    with contextlib.closing(_engine(target, isolate)) as engine:
         search = _Search(
             _name(target),
             engine,
@@ -80,7 +78,7 @@ def replay(
     isolate: bool = True,
 ) -> None:
     """Run a finding's operations again, and raise `AssertionError` if the cache still fails."""
-    with contextlib.closing(_engine(target, isolate, Engine.timeout)) as engine:
+    with contextlib.closing(_engine(target, isolate)) as engine:
         _, wrong = run_script(engine, engine.describe(), setup, operations)
     if wrong:
         raise AssertionError(
@@ -210,13 +208,10 @@ def _name(target: str | type[Adapter]) -> str:
     return target if isinstance(target, str) else f"{target.__module__}:{target.__qualname__}"
 
 
-def _engine(target: str | type[Adapter], isolate: bool, timeout: float) -> Engine:
-    timeout = inputs.real("timeout", timeout, positive=True)
+def _engine(target: str | type[Adapter], isolate: bool) -> Engine:
     importable = isinstance(target, str)
     if not isinstance(target, str):
         module = sys.modules.get(targets.load(target).__module__)
         importable = getattr(module, target.__qualname__, None) is target
         importable &= target.__module__ != "__main__"
-    engine = IsolatedEngine(_name(target)) if isolate and importable else Engine(target)
-    engine.timeout = timeout
-    return engine
+    return IsolatedEngine(_name(target)) if isolate and importable else Engine(target)

@@ -4,6 +4,7 @@ import importlib
 import inspect
 from dataclasses import dataclass
 
+from kvcache import inputs
 from kvcache.conformance.adapter import Adapter, Setup
 from kvcache.errors import InvalidInputError, KVCacheError
 
@@ -29,6 +30,7 @@ class Description:
     engine: str
     setups: tuple[Setup, ...]
     examples: int
+    timeout: float
     features: frozenset[str]
     views: frozenset[str]
 
@@ -69,8 +71,24 @@ def describe(adapter: type[Adapter]) -> Description:
         raise InvalidInputError(f"{name}.setups must be a list of at least one Setup")
     if has("save") != has("restore"):
         raise InvalidInputError(f"{name} needs both save and restore, or neither")
+    for method in filter(has, ("step", *OPERATIONS, *VIEWS)):
+        expected = list(inspect.signature(getattr(Adapter, method)).parameters)
+        if inspect.isfunction(own := inspect.getattr_static(adapter, method)):
+            try:
+                inspect.signature(own).bind(*expected)
+            except TypeError:
+                raise InvalidInputError(
+                    f"{name}.{method} must take ({', '.join(expected)})"
+                ) from None
     parameters = inspect.signature(adapter.begin).parameters
+    needed = {n for n, each in parameters.items() if each.default is each.empty} & set(IDENTITY[1:])
+    if needed or len(parameters) < 2:
+        raise InvalidInputError(
+            f"{name}.begin must take (self, seq), and have defaults for all but prompt"
+        )
     identity = set(IDENTITY) & set(parameters) if "prompt" in parameters else set()
     features = frozenset({*identity, *filter(has, OPERATIONS)})
     views = frozenset(filter(has, VIEWS))
-    return Description(adapter.engine or name, tuple(setups), adapter.examples, features, views)
+    timeout = inputs.real(f"{name}.timeout", adapter.timeout, positive=True)
+    examples = inputs.integer(f"{name}.examples", adapter.examples, 1)
+    return Description(adapter.engine or name, tuple(setups), examples, timeout, features, views)

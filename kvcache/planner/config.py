@@ -32,7 +32,8 @@ def from_config(config: Mapping[str, Any]) -> Architecture:
     if name == "gemma4_text" and values.get("use_bidirectional_attention") == "vision":
         fields.get("use_bidirectional_attention")  # within an image only: the rows are the same
     fields.require_understood(name)
-    return Architecture(name, tuple(layers), fields.span("max_position_embeddings", "n_positions"))
+    context = fields.span("max_position_embeddings", "n_positions")
+    return Architecture(name, tuple(patterns.without_idle_windows(layers, context)), context)
 
 
 def _text_model(config: Mapping[str, Any]) -> tuple[str, Mapping[str, Any]]:
@@ -65,7 +66,9 @@ def _is_tokenizers(config: Mapping[str, Any]) -> bool:
 class _Reader:
     def __init__(self, name: str, values: Mapping[str, Any]) -> None:
         self.name, self.family = name, FAMILIES[name]
-        defaults = dict(zip(_SIZES, self.family.sizes, strict=True)) | dict(self.family.defaults)
+        defaults: dict[str, Any] = dict(zip(_SIZES, self.family.sizes, strict=True)) | dict(
+            self.family.defaults
+        )
         self.fields = fields = Fields(values, defaults)
         self._heads = fields.size("num_attention_heads", "n_head")
         hidden = fields.size("hidden_size", "n_embd")
@@ -77,6 +80,10 @@ class _Reader:
             window = fields.span("sliding_window")
             if values.get("sliding_window_size") == window:
                 fields.get("sliding_window_size")  # an older name, which Gemma 2 carries too
+        if values.get("attn_rotary_emb") == self._head_dim * defaults.get(
+            "partial_rotary_factor", 1
+        ):
+            fields.get("attn_rotary_emb")  # Bamba's configs say again what the model implies
         self._recurrent = self.family.recurrent(fields) if self.family.recurrent else None
         self._ropes: dict[tuple[str, int], Rope | None] = {}
         self._rope(FULL, self._head_dim)  # so that its fields count as read with no such layer

@@ -86,8 +86,8 @@ def _mamba2(
     return patterns.mamba2(
         heads,
         inner // heads if dim == "auto" else fields.size(*dim_names),
-        fields.size("mamba_n_groups", "n_groups"),
-        fields.size("mamba_d_state", "ssm_state_size", "state_size"),
+        fields.size("mamba_n_groups", "mamba_num_groups", "n_groups"),
+        fields.size("mamba_d_state", "ssm_state_size", "mamba_state_dim", "state_size"),
         fields.size("mamba_d_conv", "conv_kernel", default=4),
     )
 
@@ -128,6 +128,12 @@ _QWEN_NEXT = (
     {"partial_rotary_factor": 0.25},
     _delta_rule,
 )
+_MINISTRAL_3 = {
+    "type": "yarn",
+    "rope_theta": 1e6,
+    "factor": 16,
+    "original_max_position_embeddings": 16_384,
+}
 _LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64}
 _MAMBA = {"mamba_n_groups": 1, "mamba_d_state": 256}
 _NEMOTRON = {"n_groups": 8, "ssm_state_size": 128, "mamba_head_dim": 64}
@@ -142,6 +148,7 @@ FAMILIES = {
     ),
     "mistral": Family((32, 4096, 32, 8, None), _one_window, _window(4096)),
     "ministral": Family((32, 4096, 32, 8, None), _one_window, _window(4096)),
+    "ministral3": Family((34, 4096, 32, 8, 128), _one_window, {"rope_parameters": _MINISTRAL_3}),
     "mixtral": Family((32, 4096, 32, 8, None), _one_window, {"rope_theta": 1e6}),
     "qwen2": Family((32, 4096, 32, 32, None), _LATER, _window(4096)),
     "qwen2_moe": Family(

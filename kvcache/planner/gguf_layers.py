@@ -27,7 +27,7 @@ class _Kind:
 
 _KINDS = {
     **dict.fromkeys(("qwen2", "qwen2moe", "qwen3", "qwen3moe", "gemma", "phi2"), _Kind()),
-    **dict.fromkeys(("llama", "deepseek2"), _Kind(positions="interleaved")),
+    **dict.fromkeys(("llama", "mistral3", "deepseek2"), _Kind(positions="interleaved")),
     **dict.fromkeys(("qwen3next", "qwen35", "qwen35moe"), _Kind(4, LINEAR)),
     **dict.fromkeys(("mamba2", "nemotron_h", "nemotron_h_moe"), _Kind(positions="none")),
     "granitehybrid": _Kind(positions="interleaved"),
@@ -35,7 +35,7 @@ _KINDS = {
     "gemma3": _Kind(6),
     "gemma3n": _Kind(5),
     "gemma4": _Kind(6),
-    "gpt-oss": _Kind(2),
+    **dict.fromkeys(("gpt-oss", "gptoss"), _Kind(2)),
     "llama4": _Kind(4, CHUNKED, 8192, "interleaved"),
     "phi3": _Kind(MAX_LAYERS + 1),
     "gpt2": _Kind(positions="learned"),
@@ -65,11 +65,15 @@ def from_gguf(metadata: Mapping[str, Any], weight_bytes: int | None) -> Architec
     reader = _Reader(name, fields, metadata.get("rope_freqs"))
     kinds = reader.kinds()
     layers = [reader.layer(number, kind) for number, kind in enumerate(kinds)]
-    layers = patterns.with_sharing(
-        layers, kinds, int(fields.size("attention.shared_kv_layers", default=0, least=0))
-    )
+    shared = fields.get("attention.shared_kv_layers", default=0)
+    if isinstance(shared, float) and shared.is_integer():  # as some converters write it
+        shared = int(shared)
+    layers = patterns.with_sharing(layers, kinds, inputs.integer("shared_kv_layers", shared))
     fields.require_understood(name)
-    return Architecture(name, tuple(layers), fields.span("context_length"), weight_bytes)
+    context = fields.span("context_length")
+    return Architecture(
+        name, tuple(patterns.without_idle_windows(layers, context)), context, weight_bytes
+    )
 
 
 class _Reader:
@@ -173,8 +177,11 @@ class _Reader:
         parameters["rope_theta"] = fields.get(
             "rope.global.freq_base", default=parameters["rope_theta"]
         )
-        if kind == SLIDING and self._name in ("gemma3", "gemma3n", "gemma4"):
-            return rope_from({"rope_theta": local, "partial_rotary_factor": dims / dim}, dim)
+        if self._name in ("gemma3", "gemma3n", "gemma4"):
+            if kind == SLIDING:
+                return rope_from({"rope_theta": local, "partial_rotary_factor": dims / dim}, dim)
+            if fields.get("rope.freq_base") is None:  # Ollama's older files leave the scaling out
+                return None
         if (
             positions == "none"
             or not dims

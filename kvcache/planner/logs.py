@@ -18,6 +18,7 @@ _LINES = {
     "buffer": rf"(?P<on>[\w.:\[\]-]{{1,64}}) (?:KV|RS) buffer size = (?P<mib>{_NUMBER}) Mi?B",
     "pool": rf"size = (?P<size>{_NUMBER}) Mi?B(?: \((?P<shape>[^()]{{0,80}})\))?"
     rf"(?P<parts>(?:, [KVRSP] \(\w+\): {_NUMBER} Mi?B)+)",
+    "failure": r"failed to allocate buffer for (?:kv|rs) cache",
     # The rest are Ollama's own.
     "runner": r'msg="starting (?:runner|llama server)"[^\n]*',
     "request": r"Operation:(?P<operation>\w+)[^}]{0,400}?KvCacheType:(?P<type>\w*)",
@@ -49,6 +50,7 @@ class Load:
     devices: dict[str, int] = field(default_factory=dict)
     requested: str | None = None
     """The format that Ollama's own engine was finally told to use."""
+    failed: bool = False
     warnings: list[str] = field(default_factory=list)
 
     @property
@@ -68,11 +70,13 @@ def read_loads(text: str) -> list[Load]:
     clean = _COLOUR.sub("", text).replace("\r", "\n").replace('\\"', '"')
     for event in _EVENTS.finditer(clean):
         name, load = event.lastgroup, loads[-1]
-        over = load.pools or load.devices
+        over = load.pools or load.devices or load.failed
         if name in ("start", "runner", "request", "warning") and over:
             loads.append(load := Load(load.model if event[0].startswith("constructing") else None))
         if name == "name":
             load.model = event["model"].strip()
+        elif name == "failure":
+            load.failed = True
         elif name == "window":
             kind = "window"
         elif name == "warning":
@@ -95,7 +99,7 @@ def read_loads(text: str) -> list[Load]:
     return [
         load
         for load, skip in zip(loads, dry, strict=True)
-        if (load.pools or load.devices) and not skip
+        if (load.pools or load.devices or load.failed) and not skip
     ]
 
 

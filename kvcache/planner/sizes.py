@@ -14,7 +14,13 @@ from kvcache.pools.layout import PoolLayout, lay_out
 from kvcache.settings import Settings
 from kvcache.stats import PoolKind, PoolStats
 
-_LLAMA_CPP_WINDOWS = ("gemma", "gpt_oss", "gpt-oss", "llama4")  # it keeps any other model whole
+_LLAMA_CPP_WINDOWS = (
+    "gemma",
+    "gpt_oss",
+    "gpt-oss",
+    "gptoss",
+    "llama4",
+)  # it keeps any other model whole
 _LLAMA_CPP_PADDING = 256
 
 

@@ -100,3 +100,15 @@ def test_llama_cpps_own_figures_replace_ollamas_estimate(read):
         {"Metal": 544 * MIB},
         1,
     )
+
+
+def test_a_cache_that_could_not_be_allocated_is_a_finding(read):
+    log = "CPU KV buffer size = 1024.00 MiB\nllama_init: failed to allocate buffer for kv cache"
+    status, out, _ = read(log)
+    assert (status, "could not be allocated" in out) == (1, True)
+
+
+def test_a_format_that_the_model_has_no_use_for_is_not_confirmed(read):
+    log = "size = 62.81 MiB (1 cells, 30 layers, 1 seqs), R (f32): 2.81 MiB, S (f32): 60.00 MiB"
+    status, _, err = read(log, "--cache-type", "q8_0")
+    assert (status, "stores no keys or values" in err) == (2, True)

@@ -27,6 +27,8 @@ class Dies(Bare):
 
 
 class Hangs(Bare):
+    timeout = 1.0
+
     def fork(self, seq, new):
         time.sleep(600)
 
@@ -86,3 +88,8 @@ class ThreeFaults(Toy):
             "an abort leaks a cell",
             "adapter is not hashed",
         )
+
+
+class WrongSignature(Bare):
+    def truncate(self, seq):
+        pass

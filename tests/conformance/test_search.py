@@ -48,7 +48,7 @@ def test_an_engine_that_shows_only_hits_or_only_logits_is_checked(adapter, rule)
 
 @pytest.mark.parametrize(("adapter", "rule"), [(adapters.Dies, "crash"), (adapters.Hangs, "hang")])
 def test_a_crash_or_a_hang_is_a_finding_and_the_run_goes_on(adapter, rule):
-    report = conformance.check(adapter, timeout=1)
+    report = conformance.check(adapter)
     (finding,) = report.findings
     assert (finding.rule, names(finding), report.examples) == (rule, ["begin", "fork"], 20)
 
@@ -77,6 +77,7 @@ def test_what_was_not_checked_is_listed():
         (adapters.CannotBeBuilt, "no model file"),
         (adapters.DiesWhileBuilt, "could not be set up"),
         (adapters.ShowsNonsense, "read returned the wrong thing"),
+        (adapters.WrongSignature, r"truncate must take \(self, seq, length\)"),
         (conformance.Adapter, "needs the methods begin and step"),
         (dict, "not a subclass"),
         ("nowhere:Adapter", "No module named 'nowhere'"),

@@ -40,6 +40,7 @@ OPTIONS = {
     | {"attention_chunk_size": 8, "intermediate_size_mlp": 32, "head_dim": 16},
     "mistral": WINDOW,
     "ministral": WINDOW,
+    "ministral3": {},
     "mixtral": LOCAL_EXPERTS,
     "qwen2": QWEN | {"max_window_layers": 2},
     "qwen2_moe": QWEN | EXPERTS | {"max_window_layers": 4, "shared_expert_intermediate_size": 16},

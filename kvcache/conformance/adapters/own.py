@@ -71,6 +71,7 @@ def _setups() -> Iterator[Setup]:
 class OwnCache(Adapter):
     setups = tuple(_setups())
     examples = len(setups)
+    timeout = 60.0  # a first step compiles its kernels
     engine = f"kvcache {kv.__version__}"
 
     def __init__(self, setup: Setup) -> None:
