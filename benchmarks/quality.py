@@ -16,11 +16,15 @@ from kvcache.formats.table import FORMATS
 TOKENS = 4096
 BASELINE = "q4_0, rotated"
 SETTINGS = [
-    *((name, name, 0) for name in FORMATS if name != "f32"),
     ("q8_0", "q4_0", 0),
     ("q8_0", "tq4", 0),
+    ("q5_1", "tq3", 64),
+    ("q5_1", "tq3", 0),
+    ("q5_0", "tq3", 128),
+    ("tq4", "tq4", 176),
     ("tq4", "tq4", 32),
     *((name, name, 128) for name in ("q4_0", BASELINE, "tq4", "tq3")),
+    *((name, name, 0) for name in FORMATS if name != "f32"),
 ]
 
 
@@ -114,7 +118,9 @@ def quality() -> Table:
         ],
     )
     baseline = results[BASELINE, BASELINE, 0][0]
-    for setting, (kl, perplexity, top, bits, own, allocated) in results.items():
+    for setting, (kl, perplexity, top, bits, own, allocated) in sorted(
+        results.items(), key=lambda item: item[1][0]
+    ):
         share = f"{kl / baseline:.3f}" + (" **met**" if bits <= 5 and kl <= baseline / 8 else "")
         table.add(
             *setting,
