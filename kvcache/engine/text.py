@@ -18,6 +18,10 @@ class Tokenizer:
 
     def __init__(self, source: str | os.PathLike[str]) -> None:
         tokenizers, found = require("tokenizers", "engine"), ModelFiles(source)
+        if not tokenizers.__version__.startswith("0."):
+            raise kv.UnsupportedError(
+                f"tokenizers {tokenizers.__version__} has another API; pip install 'tokenizers<1'"
+            )
         text = files.read_text(path := found.get("tokenizer.json"))
         try:
             self._tokenizer = tokenizers.Tokenizer.from_str(text)
