@@ -22,7 +22,7 @@ def test_the_library_passes_in_every_mix_of_layers_and_every_format(seed):
 
 
 def test_a_run_goes_on_and_reports_each_fault_once():
-    report = conformance.check(adapters.ThreeFaults, isolate=False)
+    report = conformance.check(adapters.ThreeFaults, examples=200, isolate=False)
     rules = sorted(finding.rule for finding in report.findings)
     assert rules in (
         ["hit", "leak", "state"],
@@ -48,7 +48,7 @@ def test_an_engine_that_shows_only_hits_or_only_logits_is_checked(adapter, rule)
 
 @pytest.mark.parametrize(("adapter", "rule"), [(adapters.Dies, "crash"), (adapters.Hangs, "hang")])
 def test_a_crash_or_a_hang_is_a_finding_and_the_run_goes_on(adapter, rule):
-    report = conformance.check(adapter)
+    report = conformance.check(adapter, examples=20)
     (finding,) = report.findings
     assert (finding.rule, names(finding), report.examples) == (rule, ["begin", "fork"], 20)
 
