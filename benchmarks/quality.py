@@ -133,16 +133,17 @@ def quality() -> Table:
             f"{top:.1%}",
         )
 
-    def draw(axes):
-        for (k, v, recent), (kl, _, _, bits, *_) in results.items():
-            if bits < 9:
-                axes.semilogy(bits, kl, "C1s" if recent else "C0o")
-                name = (k if k == v else f"{k}/{v}") + (f" +{recent}" if recent else "")
-                axes.annotate(
-                    name, (bits, kl), xytext=(5, -3), textcoords="offset points", fontsize=8
-                )
-        axes.set(xlabel="bits a value", ylabel="KL divergence from f32", xlim=(3, 9.2))
-        axes.set_title("Quality by format (+n: with n exact recent tokens)")
-
-    table.draw = draw
+    table.draw = functools.partial(_draw, results)
     return table
+
+
+def _draw(results, axes) -> None:
+    shown = sorted(
+        (kl, bits, setting) for setting, (kl, _, _, bits, *_) in results.items() if bits < 9
+    )
+    for kl, bits, (k, v, recent) in shown:
+        name = (k if k == v else f"{k}/{v}") + (f" +{recent}" if recent else "")
+        axes.barh(f"{name}: {bits:.2f} bits", kl, color="C1" if recent else "C0", log=True)
+    axes.tick_params(axis="y", labelsize=8)
+    axes.margins(y=0.01)
+    axes.set(xlabel="KL divergence from f32", title="Keys/values, +exact recent tokens")
