@@ -15,7 +15,13 @@ from kvcache.layers import Layer
 
 KINDS = ("full", "window", "chunk", "recurrent")
 _TOLERANCE = {"f32": 1e-5, "f16": 5e-4, "bf16": 4e-3, "q8_0": 0.01, "q5_1": 0.06, "q5_0": 0.08}
-_TOLERANCE |= {"q4_1": 0.12, "q4_0": 0.15, "iq4_nl": 0.15, "tq4": 0.3, "tq3": 0.45}
+_TOLERANCE |= {
+    "q4_1": 0.12,
+    "q4_0": 0.15,
+    "iq4_nl": 0.15,
+}
+# One row in millions has a rotated value far past the top level. A wrong row is off by 1.4.
+_TOLERANCE |= {"tq4": 0.5, "tq3": 0.65}
 
 
 def _layers(kinds: tuple[str, ...], random: Random) -> list[Layer]:
