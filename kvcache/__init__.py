@@ -3,6 +3,7 @@
 Whatever it hands back is what a cold run would give, or it refuses, changes nothing and says why.
 """
 
+from kvcache import hf
 from kvcache.cache import Cache
 from kvcache.errors import (
     CacheFullError,
@@ -44,6 +45,7 @@ __all__ = [
     "Step",
     "UnsupportedError",
     "dequantize",
+    "hf",
     "layers_from_config",
     "plan",
     "quantize",

@@ -1,0 +1,115 @@
+"""What transformers takes for its cache: a batch of rows, each a sequence of the real one.
+
+A row's tokens are the truth. Its sequence may lag behind them, or be released; the next call
+catches up, from the prefix cache if it can. So `generate` always sees a cache that starts empty
+and can be cropped to any length, and it never has to know what was reused.
+"""
+
+import copy
+from dataclasses import dataclass, field, replace
+from typing import Any, NoReturn
+
+import transformers
+
+from kvcache.errors import InvalidInputError, RewindError
+from kvcache.sequence import Sequence
+
+
+@dataclass(eq=False)
+class Row:
+    tokens: list[int] = field(default_factory=list)
+    origin: int = 0
+    """The position of the first token."""
+    seq: Sequence | None = None
+    prompt: object = None
+    """The same object in all the beams and samples of one prompt."""
+    pin: int | None = None
+    """The length before the draft."""
+
+    def fork(self) -> "Row":
+        seq = None if self.seq is None else self.seq.fork()
+        return replace(self, tokens=self.tokens.copy(), seq=seq, pin=None)
+
+    def keep(self, length: int, rewind: float = 0) -> None:
+        """Further back than `rewind`, go to the pin, whatever earlier calls may have left nearer.
+
+        So a resend does the same arithmetic.
+        """
+        del self.tokens[length:]
+        if self.seq is None or len(self.seq) <= length:
+            return
+        if self.pin is not None and self.pin <= length < len(self.seq) - rewind:
+            length = self.pin
+        try:
+            self.seq.truncate(length)
+        except RewindError as error:
+            self.seq.truncate(error.nearest)
+
+    def release(self, keep: bool) -> None:
+        if self.seq is not None:
+            self.seq.release(keep)
+        self.seq = self.pin = None
+
+
+class Batch(transformers.Cache):  # type: ignore[misc]
+    def __init__(self, owner: object, piece: int, rewind: float) -> None:
+        super().__init__(layers=[])
+        self.owner = owner
+        self.piece = piece  # the most tokens in one pass
+        self.rewind = rewind  # how far back every layer can go
+        self.rows: list[Row] = []
+        self.width = 0  # columns so far, padding included
+        self.adapter: bytes | None = None  # under which its sequences began
+        self.drafting = False
+
+    def park(self) -> None:
+        """Release the sequences. One checkpoint for each prompt is enough."""
+        seen = set()
+        for row in self.rows:
+            row.release(keep=row.prompt not in seen)
+            seen.add(row.prompt)
+
+    # What transformers calls
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self.width
+
+    def reorder_cache(self, beam_idx: Any) -> None:
+        chosen = [self.rows[index] for index in beam_idx.tolist()]
+        for row in self.rows:
+            if row not in chosen:
+                row.release(keep=False)
+        self.rows = [row.fork() if row in chosen[:at] else row for at, row in enumerate(chosen)]
+
+    batch_select_indices = reorder_cache
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.rows = [row.fork() if n else row for row in self.rows for n in range(repeats)]
+
+    def activate_past_recording(self, **options: Any) -> None:
+        self.drafting = True
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """Drop `-n` columns; or, as older callers mean by a positive number, keep `n`."""
+        n = int(tokens_to_remove)
+        dropped = min(-n, self.width) if n <= 0 else max(self.width - n, 0)
+        self.width -= dropped
+        for row in self.rows:
+            row.keep(max(len(row.tokens) - dropped, 0), self.rewind)
+
+    def reset(self) -> None:
+        self.park()
+        self.rows, self.width = [], 0
+
+    def update(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise InvalidInputError("this cache works only with its own model, inside its attach()")
+
+    get_mask_sizes = get_conv_state = get_recurrent_state = update
+
+    def __deepcopy__(self, memo: object) -> "Batch":
+        twin = copy.copy(self)
+        twin.rows = [replace(row, tokens=row.tokens.copy(), seq=None) for row in self.rows]
+        return twin
+
+    def __repr__(self) -> str:
+        return f"<kvcache batch of {len(self.rows)} rows and {self.width:,} columns>"

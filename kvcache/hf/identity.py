@@ -1,0 +1,57 @@
+"""Tell when a model no longer computes what it did, so that its old rows are not reused."""
+
+import hashlib
+import os
+from typing import Any
+
+import torch
+
+_SAMPLES = 61
+_ADAPTER_SETTINGS = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
+
+
+class Identity:
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._first = self._weights()
+        self._private = os.urandom(16)  # for what no other process could name
+
+    def adapter(self) -> bytes | None:
+        """A name for all that shapes the rows besides the attached weights, if anything does."""
+        weights, parts = self._weights(), list[object]()
+        if weights != self._first:
+            parts += [self._private, weights]
+        if self._model.dtype is not torch.float32:
+            parts.append(self._model.dtype)
+        if torch.is_autocast_enabled("cpu"):
+            parts.append(("autocast", torch.get_autocast_dtype("cpu")))
+        inner = list(self._model.modules())[1:]
+        if tuned := [module for module in inner if hasattr(module, "merged_adapters")]:  # PEFT's
+            parts.append(weights[0])
+            parts += [getattr(each, name, None) for each in tuned for name in _ADAPTER_SETTINGS]
+        if hooks := [number for module in inner for number in _hooks(module)]:
+            parts += [self._private, hooks]
+        return hashlib.sha256(repr(parts).encode()).digest() if parts else None
+
+    def _weights(self) -> tuple[bytes, list[int]]:
+        """A sample of each weight, and torch's count of its changes, which misses `.data`."""
+        digest, changes = hashlib.sha256(), []
+        for name, weight in self._model.named_parameters():
+            flat = weight.detach().reshape(-1)
+            digest.update(name.encode() + _bytes(flat[:: len(flat) // _SAMPLES | 1]).tobytes())
+            changes.append(0 if weight.is_inference() else weight._version)
+        return digest.digest(), changes
+
+
+def _hooks(module: Any) -> list[int]:
+    """A hook may steer the model. Those of transformers itself only record."""
+    hooks = module._forward_pre_hooks | module._forward_hooks
+    return [
+        number
+        for number, hook in hooks.items()
+        if not getattr(hook, "__module__", "").startswith("transformers.")
+    ]
+
+
+def _bytes(tensor: Any) -> Any:
+    return tensor.detach().contiguous().view(-1).view(torch.uint8).numpy()

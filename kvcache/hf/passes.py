@@ -1,0 +1,124 @@
+"""Turn one call of `forward` into steps of the cache, each one pass through the model.
+
+No pass has padding. Each row first catches up alone, from the longest prefix that is cached, to
+the first token whose output is wanted. Then rows with as many tokens left go through together.
+A prompt's last token therefore runs alike cold and warm, and a resend gives the same bits.
+"""
+
+import contextlib
+import inspect
+import itertools
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any, cast
+
+import torch
+import transformers
+
+from kvcache.cache import Cache
+from kvcache.errors import CacheFullError
+from kvcache.hf.batch import Batch, Row
+from kvcache.hf.layer_view import IMPLEMENTATION, LayerView, UnevenRows, current
+from kvcache.sequence import Sequence
+
+_log = logging.getLogger("kvcache.hf")
+
+Outputs = list[Any]
+"""The logits of some tokens of one row, and then their hidden states if those were asked for."""
+
+
+class Passes:
+    def __init__(self, model: Any, forward: Callable[..., Any], cache: Cache) -> None:
+        self._model, self._forward, self._cache = model, forward, cache
+        self.parameters = list(inspect.signature(forward).parameters)
+        configs = (getattr(module, "config", None) for module in model.modules())
+        self._configs = {id(c): c for c in configs if isinstance(c, transformers.PreTrainedConfig)}
+        self._mixes_lengths = True
+        self.dtype = model.dtype
+        self.output_type: Any = None
+
+    def run(self, batch: Batch, wanted: dict[Row, int], hidden: bool) -> dict[Row, list[Outputs]]:
+        """Compute each row to its end, and give the outputs of its last `wanted` tokens."""
+        begun: list[Row] = []
+        for row, count in wanted.items():
+            start = len(row.tokens) - count
+            if row.seq is None:
+                self._begin(batch, row, start, begun)
+            while (left := start - len(_seq(row))) > 0:
+                self._step([row], min(left, batch.piece))
+            if batch.drafting:  # with no pin, a rejected draft is recomputed from further back
+                with contextlib.suppress(CacheFullError):
+                    _seq(row).checkpoint()
+                    row.pin = start
+
+        results: dict[Row, list[Outputs]] = {row: [] for row in wanted}
+        while waiting := [row for row in wanted if len(_seq(row)) < len(row.tokens)]:
+            rows, width = self._next_group(waiting, batch.piece)
+            try:
+                outputs = self._step(rows, width, keep=width, hidden=hidden)
+            except UnevenRows:
+                self._mixes_lengths = False
+                continue
+            for at, row in enumerate(rows):
+                results[row].append([each[at] for each in outputs])
+        return results
+
+    def _begin(self, batch: Batch, row: Row, start: int, begun: list[Row]) -> None:
+        """Give a row a sequence of its first `start` tokens."""
+        for twin in begun:
+            if (twin.tokens, twin.origin, len(_seq(twin))) == (row.tokens, row.origin, start):
+                row.seq, row.prompt = _seq(twin).fork(), twin.prompt
+                return
+        prompt, salt = row.tokens[: start + 1], row.origin or None
+        row.seq, row.prompt = self._cache.begin(prompt, salt=salt, adapter=batch.adapter), object()
+        _log.info("%s", row.seq.reuse)
+        while len(row.seq) < start:
+            self._step([row], len(next(row.seq.chunks(batch.piece))))
+        begun.append(row)
+
+    def _next_group(self, waiting: list[Row], piece: int) -> tuple[list[Row], int]:
+        def shape(row: Row) -> tuple[int, int]:
+            done = len(_seq(row))
+            return min(len(row.tokens) - done, piece), 0 if self._mixes_lengths else done
+
+        first = shape(waiting[0])
+        alike = (row for row in waiting if shape(row) == first)
+        return list(itertools.islice(alike, piece // first[0])), first[0]
+
+    def _step(self, rows: list[Row], width: int, keep: int = 1, hidden: bool = False) -> list[Any]:
+        """One pass over the next `width` tokens of each row."""
+        new = {_seq(row): row.tokens[len(_seq(row)) : len(_seq(row)) + width] for row in rows}
+        firsts = torch.tensor([[row.origin + len(_seq(row))] for row in rows])
+        optional = {"position_ids": firsts + torch.arange(width), "logits_to_keep": keep}
+        with self._cache.step(new) as step:
+            view = LayerView(self._cache.layers, step, list(new), self.dtype)
+            with self._attending_on(view):
+                out = self._forward(
+                    input_ids=torch.tensor(list(new.values())),
+                    cache=view,
+                    use_cache=True,
+                    return_dict=True,
+                    output_hidden_states=hidden,
+                    **{name: each for name, each in optional.items() if name in self.parameters},
+                )
+            view.finish()
+        self.output_type = type(out)
+        return [out.logits, *(out.hidden_states if hidden else ())]
+
+    @contextlib.contextmanager
+    def _attending_on(self, view: LayerView) -> Iterator[None]:
+        """Only for the length of a pass, since other models may share these configs."""
+        stock = [(config, config._attn_implementation) for config in self._configs.values()]
+        token = current.set(view)
+        try:
+            for config, _ in stock:
+                config._attn_implementation_internal = IMPLEMENTATION
+            yield
+        finally:
+            current.reset(token)
+            for config, name in stock:
+                config._attn_implementation_internal = name
+
+
+def _seq(row: Row) -> Sequence:
+    return cast("Sequence", row.seq)

@@ -1,0 +1,92 @@
+"""Whether a model can be attached, and which layers its cache needs."""
+
+from typing import Any
+
+import torch
+import transformers
+from transformers import cache_utils
+
+from kvcache.cache import Cache
+from kvcache.errors import InvalidInputError, KVCacheError, UnsupportedError
+from kvcache.hf.attachment import Attachment
+from kvcache.hf.call import require_runnable
+from kvcache.layers import Attention, Layer, Recurrent
+from kvcache.planner.sources import layers_from_config
+
+_TRIAL = torch.arange(3, 15)[None]
+
+
+def language_model(given: Any) -> Any:
+    """The transformers model itself, from inside a PEFT or `torch.compile` wrapper if need be."""
+    modules = given.modules() if isinstance(given, torch.nn.Module) else ()
+    model = next((m for m in modules if isinstance(m, transformers.PreTrainedModel)), None)
+    if model is None:
+        raise InvalidInputError(
+            f"attach takes a transformers model, not a {type(given).__name__}; "
+            "for a pipeline, give its .model"
+        )
+    name = type(model).__name__
+    if model.config.is_encoder_decoder or getattr(model.config, "add_cross_attention", False):
+        raise UnsupportedError(f"{name} is an encoder-decoder, and the cache serves only decoders")
+    if not model.can_generate():
+        raise UnsupportedError(f"{name} cannot generate; load it with AutoModelForCausalLM")
+    if Attachment.is_on(model):
+        raise InvalidInputError("the model is attached already; leave that `with` first")
+    require_runnable(model)
+    return model
+
+
+def layers(model: Any) -> list[Layer]:
+    """From the config if the planner knows it. Any other model is watched, and then tried."""
+    try:
+        planned = layers_from_config(model.config)
+    except KVCacheError:
+        return _discovered(model)
+    if any(isinstance(layer, Attention) and layer.latent for layer in planned):
+        raise UnsupportedError(
+            f"{type(model).__name__} has latent attention, and transformers expands the whole "
+            "history at every step, so it cannot attend on packed rows"
+        )
+    return planned
+
+
+def _discovered(model: Any) -> list[Layer]:
+    try:
+        stock = transformers.DynamicCache(config=model.config.get_text_config(decoder=True))
+        with torch.no_grad():
+            expected = model(input_ids=_TRIAL, cache=stock, use_cache=True).logits[0, -1]
+        found = [_layer(model, number, layer) for number, layer in enumerate(stock.layers)]
+        if not any(found):
+            raise UnsupportedError("it keeps nothing in a transformers cache")
+        _try(model, found, expected)
+    except Exception as error:  # an unknown model can fail in any way
+        raise UnsupportedError(f"{type(model).__name__} cannot be attached: {error}") from error
+    return found
+
+
+def _layer(model: Any, number: int, stock: Any) -> Layer:
+    kind = type(stock)
+    if kind is cache_utils.LinearAttentionLayer and stock.number_of_states == 1:
+        states = {"conv": stock.conv_states[0], "state": stock.recurrent_states[0]}
+        shapes = {name: each.shape[1:] for name, each in states.items() if each is not None}
+        return Recurrent(shapes) if shapes else None
+    plain = cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer, cache_utils.DummyLayer
+    if kind not in plain:
+        raise UnsupportedError(f"layer {number} is of an unknown kind, {kind.__name__}")
+    if stock.keys is None:
+        return None
+    (_, heads, _, dim), size = stock.keys.shape, getattr(stock, "sliding_window", None)
+    kinds = getattr(model.config.get_text_config(decoder=True), "layer_types", None)
+    window, chunk = (None, size) if kinds and kinds[number] == "chunked_attention" else (size, None)
+    return Attention(heads, dim, window=window, chunk=chunk, v_head_dim=stock.values.shape[-1])
+
+
+def _try(model: Any, found: list[Layer], expected: Any) -> None:
+    """Send a prompt in two halves with another between, which exposes state kept elsewhere."""
+    with Cache(found, 64, k="f32", v="f32") as cache, Attachment(model, cache, {}):
+        first = model(input_ids=_TRIAL[:, :6], use_cache=True)
+        model(input_ids=_TRIAL + 1)
+        logits = model(input_ids=_TRIAL[:, 6:], cache=first.cache).logits[0, -1]
+    tolerance = max(1e-3, 16 * torch.finfo(model.dtype).eps)
+    if not (logits - expected).float().norm() <= tolerance * expected.float().norm():
+        raise UnsupportedError("in a trial on the cache, its logits were not the stock ones")

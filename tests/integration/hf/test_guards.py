@@ -1,0 +1,186 @@
+"""What cannot be done exactly is refused, and a changed model reuses nothing stale."""
+
+import copy
+
+import pytest
+
+import kvcache as kv
+from tests.integration.hf.models import (
+    F32,
+    ONE_OF_EACH,
+    assert_alike,
+    generate,
+    ids,
+    padded,
+    reusing,
+    tiny,
+)
+
+pytestmark = pytest.mark.integration
+
+
+@pytest.mark.parametrize("family", ONE_OF_EACH)
+def test_after_an_exception_the_cache_goes_on_and_the_model_is_as_it_was(family):
+    model, failing = tiny(family), []
+
+    def fail(*arguments):
+        if failing and not failing.pop():
+            raise KeyboardInterrupt
+
+    model.model.layers[2].register_forward_hook(fail)
+    stock = generate(model, ids(40))
+    before = dict(vars(model)), dict(vars(model.config))
+    with pytest.raises(ZeroDivisionError), kv.hf.attach(model, **F32, max_batch=16) as cache:
+        failing += [False, True]
+        with reusing(cache, 0), pytest.raises(KeyboardInterrupt):
+            generate(model, ids(40))
+        assert_alike(generate(model, ids(40)), stock)
+        raise ZeroDivisionError
+    assert (vars(model), vars(model.config)) == before
+    assert_alike(generate(model, ids(40)), stock, 0)
+
+
+def test_a_full_cache_says_so_and_serves_the_next_call():
+    model = tiny("llama")
+    stock = generate(model, ids(10))
+    with kv.hf.attach(model, **F32 | {"capacity": 32}):
+        with pytest.raises(kv.CacheFullError, match="raise capacity"):
+            generate(model, ids(30))
+        assert_alike(generate(model, ids(10)), stock)
+
+
+def unfit(kind):
+    import transformers
+
+    auto = transformers.AutoConfig.for_model
+    if kind == "encoder-decoder":
+        config = auto("t5", d_model=16, d_ff=16, num_layers=1, vocab_size=32)
+        return transformers.AutoModelForSeq2SeqLM.from_config(config).eval()
+    experts = {"n_routed_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8}
+    mamba = {"mamba_d_ssm": 64, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8}
+    return {
+        "meta device": lambda: tiny("llama").to("meta"),
+        "training": lambda: tiny("llama").train(),
+        "cannot generate": lambda: tiny("llama").model,
+        "takes a transformers model": lambda: "gpt2",
+        "latent": lambda: tiny("deepseek_v3", **experts),
+        "unknown kind": lambda: tiny("falcon_h1", **mamba),
+        "BloomForCausalLM cannot be attached": lambda: tiny("bloom"),
+        "changes its keys or values": lambda: tiny("diffllama"),
+    }[kind]()
+
+
+@pytest.mark.parametrize(
+    "cause",
+    [
+        *("encoder-decoder", "meta device", "training", "cannot generate", "latent"),
+        *("takes a transformers model", "unknown kind", "BloomForCausalLM cannot be attached"),
+        "changes its keys or values",
+    ],
+)
+def test_a_model_that_cannot_be_served_is_refused_at_once(cause):
+    with pytest.raises(kv.KVCacheError, match=cause), kv.hf.attach(unfit(cause)):
+        pytest.fail("it was attached")
+
+
+def test_a_call_that_cannot_be_served_is_refused_by_name():
+    import torch
+    import transformers
+
+    model = tiny("llama")
+    right = {name: each.flip(1) for name, each in padded(ids(9), ids(4)).items()}
+    calls = {
+        "inputs_embeds": lambda: model.generate(inputs_embeds=torch.zeros(1, 4, 64)),
+        "output_attentions": lambda: generate(model, ids(4), output_attentions=True),
+        "DynamicCache": lambda: generate(model, ids(4), cache=transformers.DynamicCache()),
+        "'static'": lambda: generate(model, ids(4), cache_implementation="static"),
+        "assistant_early_exit": lambda: generate(model, ids(4), assistant_early_exit=1),
+        "pad on the left": lambda: generate(model, **right),
+        "custom attention_mask": lambda: model(ids(4), attention_mask=torch.ones(1, 1, 4, 4)),
+        "rise by one": lambda: model(ids(4), position_ids=torch.tensor([[0, 1, 0, 1]])),
+        "cannot serve training": lambda: model(ids(4), labels=ids(4)),
+        "cannot be copied": lambda: copy.deepcopy(model),
+        "attached already": lambda: kv.hf.attach(model).__enter__(),
+        "training mode": lambda: model.train()(ids(4)),
+    }
+    with kv.hf.attach(model) as cache:
+        for cause, refused in calls.items():
+            with reusing(cache, 0), pytest.raises(kv.KVCacheError, match=cause):
+                refused()
+
+
+@pytest.mark.parametrize("change", [{"sliding_window": 8}, {"is_causal": False}])
+def test_a_mask_that_is_not_the_layers_rule_is_refused(change):
+    model = tiny("mistral")
+    with kv.hf.attach(model), pytest.raises(kv.UnsupportedError, match="mask in layer 0"):
+        model.config.update(change)
+        generate(model, ids(30))
+
+
+def test_a_rope_that_changes_with_length_is_served_only_while_it_does_not():
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
+    model = tiny("llama", rope_parameters=rope, max_position_embeddings=32)
+    stock = generate(model, ids(10))
+    with kv.hf.attach(model, **F32):
+        assert_alike(generate(model, ids(10)), stock)
+        with pytest.raises(kv.UnsupportedError, match="past 32 tokens"):
+            generate(model, ids(40))
+
+
+def test_each_adapter_has_its_own_rows():
+    import peft
+
+    lora = peft.LoraConfig(target_modules=["k_proj", "v_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(tiny("llama"), lora, "one")
+    model.add_adapter("two", copy.deepcopy(lora))
+    model.eval()
+
+    def answer(name):
+        if name:
+            model.set_adapter(name)
+            return generate(model, ids(30))
+        with model.disable_adapter():
+            return generate(model, ids(30))
+
+    stock = {name: answer(name) for name in ("one", "two", None)}
+    with kv.hf.attach(model, **F32) as cache:
+        for reused in (0, 29):
+            for name, expected in stock.items():
+                with reusing(cache, reused):
+                    assert_alike(answer(name), expected)
+
+
+@pytest.mark.parametrize("how", ["one value", "through data", "load", "hook"])
+def test_a_model_that_changes_reuses_nothing_from_before(how):
+    import torch
+
+    def change(model):
+        weight = model.model.layers[0].self_attn.v_proj.weight
+        if how == "one value":
+            with torch.no_grad():
+                weight[1, 1] += 1
+        elif how == "through data":
+            weight.data *= 2
+        elif how == "load":
+            model.load_state_dict(tiny("llama", seed=5).state_dict())
+        else:
+            model.model.layers[0].mlp.register_forward_hook(lambda module, given, out: out + 1)
+        return model
+
+    model, stock = tiny("llama"), generate(change(tiny("llama")), ids(30))
+    with kv.hf.attach(model, **F32) as cache:
+        generate(model, ids(30))
+        change(model)
+        for reused in (0, 29):
+            with reusing(cache, reused):
+                assert_alike(generate(model, ids(30)), stock)
+
+
+def test_an_older_transformers_is_refused_and_a_newer_one_warns(monkeypatch):
+    model = tiny("llama")
+    monkeypatch.setattr("transformers.__version__", "4.57.1")
+    with pytest.raises(kv.UnsupportedError, match=r"not 4\.57\.1"), kv.hf.attach(model):
+        pass
+    monkeypatch.setattr("transformers.__version__", "5.99.0.dev0")
+    with pytest.warns(UserWarning, match="untested"), kv.hf.attach(model):
+        pass
