@@ -67,7 +67,7 @@ class Views:
         for number, out in result.items():
             expected = fingerprints.attention(*self.attention[number], model.rows, feed.q[number])
             what = f"sequence {feed.seq}: layer {number}'s attention for token {{}}"
-            self._compare("attention", what, expected, _array("step", out), moves + 3, feed.start)
+            self._compare("attention", what, expected, _array("step", out), moves + 1, feed.start)
         return "attention" if result else None
 
     def _calls(self, seq: int, model: Sequence) -> list[Call]:
@@ -123,15 +123,18 @@ class Views:
                 raise Violation("state", what, _sample(expected), _sample(actual))
 
     def _compare(
-        self, rule: str, what: str, expected: Array, actual: Array, roundings: Any, first: int = 0
+        self, rule: str, what: str, expected: Array, actual: Array, moves: Any, first: int = 0
     ) -> None:
-        """Row by row. Rounding errors are independent, so they grow as a square root."""
+        """Row by row. Each move may add a whole rounding error, in the same direction each time.
+
+        That is what happens when a key turns by less than its format's step, and is rounded back.
+        """
         if expected.shape != actual.shape:
             message = f"{what.format(f'{first} on')}: the shape is wrong"
             raise Violation(rule, message, list(expected.shape), list(actual.shape))
         with np.errstate(over="ignore", invalid="ignore"):
             errors = np.square(expected - actual).reshape(len(expected), -1).mean(axis=1) ** 0.5
-        wrong = np.flatnonzero(~(errors <= self._setup.tolerance * np.sqrt(1 + roundings)))
+        wrong = np.flatnonzero(~(errors <= self._setup.tolerance * (1 + moves)))
         if len(wrong):
             row = wrong.item(0)
             message = f"{what.format(first + row)}: off by {errors[row]:.2g} (root mean square)"
