@@ -8,7 +8,17 @@ import re
 import sys
 from pathlib import Path
 
-from benchmarks import attention, bookkeeping, codecs, prefixes, quality, soak, startup
+from benchmarks import (
+    attach,
+    attention,
+    bookkeeping,
+    codecs,
+    prefixes,
+    quality,
+    soak,
+    startup,
+    store,
+)
 from benchmarks.harness import MissingPeer, Table, peer
 
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
@@ -24,10 +34,10 @@ BENCHMARKS = {
         ),
         *(attention.prefill, codecs.quantise, codecs.dequantise, prefixes.prefixes),
         *(bookkeeping.crowd, bookkeeping.index, bookkeeping.step, startup.startup, soak.soak),
-        quality.quality,
+        *(quality.quality, attach.attach, store.store),
     )
 }
-PACKAGES = ("numpy", "numba", "llama-cpp-python", "torch", "vllm")
+PACKAGES = ("numpy", "numba", "llama-cpp-python", "torch", "transformers", "vllm")
 
 
 def machine() -> str:

@@ -1,21 +1,25 @@
 """The cache: fixed memory, shared by any number of sequences."""
 
+import os
 from collections.abc import Iterable, Mapping, Set
 from typing import Self
 
 from numpy.typing import ArrayLike
 
 from kvcache import inputs
-from kvcache.core import audit
+from kvcache.core import audit, saving
 from kvcache.core.manager import Manager
-from kvcache.errors import InvalidInputError
+from kvcache.errors import CacheFullError, InvalidInputError, KVCacheError
 from kvcache.layers import Layer, checked_layers
 from kvcache.prefix.chain import Label
+from kvcache.prefix.reuse import Reason, Reuse
 from kvcache.prompts import new_track
 from kvcache.sequence import Sequence
 from kvcache.settings import Settings
 from kvcache.stats import Stats
 from kvcache.step import Step
+from kvcache.storage import disk
+from kvcache.storage.signature import signature
 
 
 class Cache:
@@ -37,7 +41,10 @@ class Cache:
         eviction: which cached prefix goes first.
         tensors: False for bookkeeping only, in which nothing is written or attended.
         threads: for long attention; by default one a processor. The result is the same.
-        model_id: a name for the weights that the rows come from.
+        model_id: a name for the weights that the rows come from. Saving and a store need one.
+        store: a folder or a `redis://` URL that keeps released prefixes for any process.
+        store_limit: the bytes that a folder may take; 10 GiB by default.
+        store_timeout: the seconds that a request waits for the store before it takes a miss.
     """
 
     def __init__(
@@ -59,6 +66,9 @@ class Cache:
         tensors: bool = Settings.tensors,
         threads: int | None = Settings.threads,
         model_id: str | None = Settings.model_id,
+        store: str | os.PathLike[str] | None = Settings.store,
+        store_limit: int | None = Settings.store_limit,
+        store_timeout: float = Settings.store_timeout,
     ) -> None:
         settings = Settings(
             capacity=capacity,
@@ -76,6 +86,9 @@ class Cache:
             tensors=tensors,
             threads=threads,
             model_id=model_id,
+            store=store,
+            store_limit=store_limit,
+            store_timeout=store_timeout,
         )
         self._manager = Manager(checked_layers(layers), settings)
         self._closed = False
@@ -102,7 +115,7 @@ class Cache:
 
         A prefix is reused only under the same `salt`, `adapter`, `positions` and `media`, which
         are (start, stop, digest) triples. `checkpoint_at` names lengths where later prompts will
-        part from this one. It takes no new cell, so it never runs out of room.
+        part from this one. It never runs out of room: it reuses less instead.
         """
         self._require_open()
         track = new_track(self._manager, prompt, salt, adapter, media, positions)
@@ -119,6 +132,25 @@ class Cache:
         self._require_open()
         return Step(self._manager, batch)
 
+    def load(self, path: str | os.PathLike[str]) -> Sequence:
+        """The sequence that `Sequence.save` wrote. A file that is refused changes nothing."""
+        self._require_open()
+        manager, file = self._manager, disk.path_from("the file", path)
+        model = signature(manager.layers, manager.settings)
+        try:
+            track = saving.restore(manager, model, disk.load(file, saving.KIND))
+        except CacheFullError:
+            raise
+        except KVCacheError as error:
+            raise type(error)(f"{file} {error}") from None
+        reason = Reason.COLD if manager.settings.prefix_caching else Reason.DISABLED
+        return Sequence(manager, track, Reuse(0, 0, reason))
+
+    def flush(self) -> None:
+        """Wait until every released prefix has been written to the store, or given up."""
+        if self._manager.tier:
+            self._manager.tier.store.flush()
+
     def stats(self) -> Stats:
         return self._manager.stats()
 
@@ -127,11 +159,11 @@ class Cache:
         audit.check(self._manager)
 
     def clear(self) -> None:
-        """Drop all that is cached. Live sequences keep what they hold."""
+        """Drop all that is cached in memory. Live sequences keep what they hold."""
         self._manager.retention.clear()
 
     def close(self) -> None:
-        """Abort the open step, release every sequence and give the tensors' memory back."""
+        """Abort the open step, release every sequence, `flush`, and give the memory back."""
         self._manager.close()
         self._closed = True
 

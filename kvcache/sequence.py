@@ -1,18 +1,20 @@
 """One sequence of tokens in a cache."""
 
+import os
 from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import Self
 
 from kvcache import inputs, lookup
 from kvcache.arrays import Floats, Ints, read_only
-from kvcache.core import edits
+from kvcache.core import edits, saving
 from kvcache.core.manager import Manager
 from kvcache.core.track import Track
 from kvcache.errors import InvalidInputError
 from kvcache.pools.attention import AttentionPool
 from kvcache.pools.reach import Reach
 from kvcache.prefix.reuse import Reuse
+from kvcache.storage import disk
 
 
 class Sequence:
@@ -117,10 +119,15 @@ class Sequence:
         divisor = inputs.integer("divisor", divisor, 1, inputs.MAX_ID)
         edits.move(self._manager, self._idle(), *_bounds(start, stop), lambda old: old // divisor)
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write all that `Cache.load` needs to go on from here. The file appears whole or not."""
+        disk.save(disk.path_from("the file", path), saving.to_record(self._manager, self._idle()))
+
     def release(self, keep: bool = True) -> None:
         """End the sequence. Its prefix stays cached until the room is needed.
 
-        `keep=False` adds no checkpoint, which suits a dead beam. Releasing twice is harmless.
+        `keep=False` adds no checkpoint and stores nothing, which suits a dead beam. Releasing
+        twice is harmless.
         """
         keep = inputs.flag("keep", keep)
         if self._track in self._manager.live:

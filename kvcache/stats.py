@@ -43,3 +43,7 @@ class Stats:
     """How many are kept now, the pinned included."""
     checkpoint_evictions: int
     pools: tuple[PoolStats, ...]
+    store_tokens: int
+    """The part of `reused_tokens` that memory alone would have missed."""
+    store_errors: int
+    """Reads and writes of the store that failed or were given up."""

@@ -6,14 +6,17 @@ import pytest
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = [
-    pytest.param(code, id=f"{page.name}-{number}")
+    pytest.param(
+        code, id=f"{page.name}-{number}", marks=[pytest.mark.integration] * ("torch" in code)
+    )
     for page in PAGES
     for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S))
 ]
 
 
 @pytest.mark.parametrize("code", EXAMPLES)
-def test_an_example_prints_what_it_says(code, capsys):
+def test_an_example_prints_what_it_says(code, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     names = {"__name__": __name__}
     exec(code, names)
     for name, test in names.items():

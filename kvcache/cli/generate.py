@@ -11,6 +11,7 @@ from typing import Any
 import kvcache as kv
 from kvcache import engine, files
 from kvcache.cli import options, output
+from kvcache.engine.pretrained import model_id
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_CONTEXT = 4096
@@ -33,6 +34,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ):
         parser.add_argument(flag, type=options.count, default=default, metavar="N", help=meaning)
     parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
+    parser.add_argument(
+        "--store",
+        metavar="PLACE",
+        help="a folder or a redis:// URL that keeps prompts between runs",
+    )
+    parser.add_argument(
+        "--store-limit", type=options.size, metavar="SIZE", help="for a folder (default: 10GiB)"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -47,18 +56,23 @@ def run(arguments: argparse.Namespace) -> int:
     prompt = tokenizer.chat(text) if as_chat else tokenizer.encode(text)
     context, max_tokens = _sizes(arguments, len(prompt), model.max_positions)
 
-    cache = kv.Cache(model.layers, context, **settings)
-    if not arguments.json:
-        if not (as_chat or arguments.raw):
-            output.note("The model has no chat template, so the prompt goes in as it stands.")
-        for pool in cache.stats().pools:
-            output.note(output.pool_line(pool))
-    runs = [
-        _answer(model, tokenizer, cache, prompt, max_tokens, arguments)
-        for _ in range(arguments.repeat)
-    ]
-    if arguments.json:
+    settings |= {"store": arguments.store, "store_limit": arguments.store_limit}
+    if arguments.store is not None:
+        settings["model_id"] = model_id(arguments.model)
+
+    with kv.Cache(model.layers, context, **settings) as cache:
+        if not arguments.json:
+            if not (as_chat or arguments.raw):
+                output.note("The model has no chat template, so the prompt goes in as it stands.")
+            for pool in cache.stats().pools:
+                output.note(output.pool_line(pool))
+        runs = [
+            _answer(model, tokenizer, cache, prompt, max_tokens, arguments)
+            for _ in range(arguments.repeat)
+        ]
+        cache.flush()
         stats = dataclasses.asdict(cache.stats())
+    if arguments.json:
         output.as_json({"model": arguments.model, "runs": runs, "cache": stats})
     return 0
 
@@ -109,6 +123,7 @@ def _answer(
         "text": tokenizer.decode(tokens),
         "prompt_tokens": len(prompt),
         "reused_tokens": seq.reuse.length,
+        "store_tokens": seq.reuse.from_store,
         "stopped_by": "end" if tokens[-1] in model.stop_tokens else stopped,
         "first_token_seconds": times[1] - times[0],
         "tokens_per_second": (len(tokens) - 1) / (times[-1] - times[1]) if tokens[1:] else None,
@@ -123,8 +138,9 @@ def _summary(result: dict[str, Any]) -> str:
     rate = result["tokens_per_second"]
     speed = f", {rate:.1f} tokens a second" if rate else ""
     stopped = {"max_tokens": "; stopped by --max-tokens", "context": "; the context is full"}
+    stored = f" ({result['store_tokens']:,} from the store)" if result["store_tokens"] else ""
     return (
-        f"prompt: {result['prompt_tokens']:,} tokens, {result['reused_tokens']:,} reused, "
+        f"prompt: {result['prompt_tokens']:,} tokens, {result['reused_tokens']:,} reused{stored}, "
         f"first token after {result['first_token_seconds']:.2f} s\n"
         f"answer: {len(result['tokens']):,} tokens{speed}{stopped.get(result['stopped_by'], '')}"
     )

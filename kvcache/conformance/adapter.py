@@ -10,7 +10,7 @@ from kvcache.conformance import fingerprints
 from kvcache.errors import InvalidInputError, KVCacheError
 from kvcache.layers import Layer, checked_layers
 
-PROMISES = ("room", "reuse", "rewind", "guards")
+PROMISES = ("room", "reuse", "rewind", "guards", "store")
 
 
 class Refused(KVCacheError):
@@ -159,6 +159,10 @@ class Adapter:
         raise NotImplementedError
 
     def restore(self, new: int, saved: Any) -> None:
+        raise NotImplementedError
+
+    def restart(self) -> None:
+        """Go on with a new cache, as a new process would. No sequence is live."""
         raise NotImplementedError
 
     # What the cache can show

@@ -21,6 +21,7 @@ SCENARIOS = (
         "edit",
         "save",
         "restore",
+        "restart",
         "release",
         "chain",
         "lookalike",

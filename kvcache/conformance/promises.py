@@ -35,6 +35,7 @@ class Promises:
         self._taken = 0  # cells ever asked for: while they fit, nothing needs evicting
         self._repeats = False  # whether positions ever repeated, which can overfill a window
         self._released: set[int] = set()
+        self._stored: set[int] = set()  # released before a restart
         self._resend: tuple[int, int] | None = None  # a sequence, and its prompt's last row but one
 
     def made(self, promise: str) -> bool:
@@ -70,7 +71,9 @@ class Promises:
             return 0
         if not self._bounded:
             roomy = self._taken <= self._setup.capacity
-            return len(reusable(sequence, self._released)) if roomy else 0
+            stored = len(reusable(sequence, self._stored))
+            stored -= stored % self._setup.block_size
+            return max(len(reusable(sequence, self._released)), stored) if roomy else 0
         whole = possible and len(possible) == len(sequence.prompt) - 1
         is_resend = whole and self._resend and possible[-1].fingerprint == self._resend[1]
         return len(possible) if is_resend else 0
@@ -78,11 +81,23 @@ class Promises:
     # What has happened
 
     def began(self, seq: int, like: Standing | None = None) -> None:
-        """A sequence was begun or restored, or forked `like` another."""
+        """A sequence was begun, or made `like` another."""
         length = len(self._live[seq].rows)
         self.standings[seq] = replace(like, pin=None) if like else Standing(length)
         self.asked_for(self._live[seq].rows, 0)  # a hit may bring repeated positions with it
         self._resend = None
+
+    def restored(self, seq: int, saved: Standing) -> None:
+        """A pin may come back with its sequence, so it is counted but not demanded."""
+        self.began(seq, replace(saved, floor=len(self._live[seq].rows)))
+        self.standings[seq].pin = None if saved.pin is None else -1
+
+    def restarted(self) -> None:
+        if self.made("store"):
+            self._stored |= self._released
+        else:
+            self._resend = None
+        self._released = set()
 
     def asked_for(self, rows: list[Row], count: int | None = None) -> None:
         """Cells were wanted for `rows`, or for `count` of them, whatever came of it."""

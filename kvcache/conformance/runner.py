@@ -85,6 +85,8 @@ class Runner:
             parts = dict([arguments] if name == "step" else arguments[0])
             kept = [(s, self._continuing(s, t)) for s, t in parts.items() if s in self.live and t]
             return None if not kept else (name, *kept[0]) if name == "step" else (name, kept)
+        if name == "restart":
+            return None if self.live else operation
         if name in ("begin", "restore"):
             known = name == "begin" or arguments[1] in self.saved
             return operation if known and arguments[0] not in self.live else None
@@ -242,7 +244,11 @@ class Runner:
         self.live[new] = Sequence(
             model.scope, [replace(row) for row in model.rows], list(model.prompt)
         )
-        self.promises.began(new, replace(standing, floor=len(model.rows)))
+        self.promises.restored(new, standing)
+
+    def _restart(self) -> None:
+        self._call(None, "restart")
+        self.promises.restarted()
 
 
 def run_script(

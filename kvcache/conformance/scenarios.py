@@ -152,6 +152,15 @@ class Scenarios:
             if self._do("restore", new := next(self._names), random.choice([*names, names[-1]])):
                 self._grow(random, new, random.choice([0, 1]))
 
+    def restart(self, random: Random) -> None:
+        """The process ends, and the next is sent a recent prompt again."""
+        if "restart" in self._features:
+            recent = self._prompts[-1:]
+            for seq in list(self._live):
+                self._release(seq)
+            if self._do("restart") and "prompt" in self._features and self._prompts:
+                self._send(random, *random.choice([*recent, self._prompts[-1]]))
+
     def release(self, random: Random) -> None:
         if self._live:
             self._release(random.choice(list(self._live)))
@@ -218,7 +227,7 @@ class Scenarios:
                 return None
             self._prefill(random, seq)
             self._grow(random, seq, self._size(random))
-        last = self._runner.trace[-1][1]
+        last = next(iter(self._runner.trace[-1][1:]), None)
         recent = isinstance(last, int) and last in self._live and random.random() < 0.5
         return last if recent else random.choice(list(self._live))
 

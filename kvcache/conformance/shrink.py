@@ -56,7 +56,7 @@ def _weight(value: Any) -> int:
 
 def _without_a_sequence(script: Script) -> Iterator[Script]:
     for seq in dict.fromkeys(seq for operation in script for seq in named_sequences(operation)):
-        yield [operation for operation in script if named_sequences(operation)[-1] != seq]
+        yield [operation for operation in script if named_sequences(operation)[-1:] != [seq]]
     for name in dict.fromkeys(operation[0] for operation in script):
         yield [operation for operation in script if operation[0] != name]
 
@@ -102,15 +102,16 @@ def _rewired(script: Script) -> Iterator[Script]:
 def _pooled(script: Script) -> Iterator[Script]:
     """Where only the amount of tokens matters, give one sequence's to another."""
     steps = [at for at, operation in enumerate(script) if operation[0] == "step"]
-    for (name, seq, *rest), at in itertools.product(script, steps):
-        if name == "begin" and script[at][1] != seq:
+    begins = [operation for operation in script if operation[0] == "begin"]
+    for (_, seq, *rest), at in itertools.product(begins, steps):
+        if script[at][1] != seq:
             own = [each[2] for each in script if each[:2] == ("step", seq)]
             padded = [
                 *script[:at],
                 (*script[at][:2], sum([rest[0][:-1], *own], script[at][2])),
                 *script[at + 1 :],
             ]
-            yield [each for each in padded if named_sequences(each)[-1] != seq]
+            yield [each for each in padded if named_sequences(each)[-1:] != [seq]]
     for first, second in itertools.combinations(steps, 2):
         for gains, loses in ((first, second), (second, first)):
             joined = (*script[gains][:2], script[gains][2] + script[loses][2])
@@ -124,6 +125,8 @@ def _simpler_everywhere(script: Script) -> Iterator[Script]:
 
 
 def _simpler(operation: Operation) -> Iterator[Operation]:
+    if not operation[1:]:
+        return
     name, first, *rest = operation
     if name == "begin":
         yield from (_with_prompt(operation, prompt) for prompt in [[], *_shorter(rest[0])])

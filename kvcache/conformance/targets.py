@@ -18,7 +18,7 @@ BUILT_IN = {
 IDENTITY = ("prompt", "salt", "adapter", "media", "positions", "checkpoint_at")
 OPERATIONS = (
     *("batch", "abort", "fork", "truncate", "remove", "shift", "divide"),
-    *("checkpoint", "release", "save", "restore"),
+    *("checkpoint", "release", "save", "restore", "restart"),
 )
 VIEWS = ("read", "state", "length", "positions", "token_at", "cold", "used", "audit")
 

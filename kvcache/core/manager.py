@@ -8,6 +8,7 @@ from kvcache.arrays import Ints
 from kvcache.cells.buffer import Buffer
 from kvcache.core.resume import Offer, Search
 from kvcache.core.retention import Retention
+from kvcache.core.tier import Tier
 from kvcache.core.track import Track
 from kvcache.errors import CacheFullError, RewindError
 from kvcache.kernels import threads
@@ -16,6 +17,7 @@ from kvcache.pools.attention import AttentionPool
 from kvcache.pools.base import Pool
 from kvcache.pools.layout import lay_out
 from kvcache.pools.recurrent import RecurrentPool
+from kvcache.prefix.node import Place
 from kvcache.prefix.reuse import Reason, Reuse
 from kvcache.prefix.schedule import WANTED, Schedule
 from kvcache.settings import Settings
@@ -42,17 +44,21 @@ class Manager:
         self.live: dict[Track, None] = {}  # a set, in a repeatable order
         self.stepping: dict[Track, Ints] = {}  # the open step's tokens
         self.retention = Retention(self.pools, self.live, settings)
-        self._prompt_tokens = self._reused_tokens = 0
+        self.tier = None
+        if settings.store is not None:
+            self.tier = Tier(layers, settings, self.pools, self.retention)
+        self._prompt_tokens = self._reused_tokens = self._store_tokens = 0
 
     def begin(self, track: Track, checkpoint_at: Iterable[int]) -> Reuse:
         """Bring a new track to life at the longest prefix of its prompt that can be resumed."""
         retention, last = self.retention, track.resend_length
-        place = retention.tree.match(track.chain, last)
-        matched = place.length
-        offers = [retention.cached_cells(place), *retention.offers(place)]
-        search = Search(track.runs, offers, follows_prompt=True)
-        lacking = search.lacking(self.pools, matched)
-        length = search.greatest(self.pools, matched) if lacking else matched
+        place, search, length = self._match(track)
+        matched, in_memory = place.length, length
+        if self.tier and length < last:
+            stored = self.tier.fetch(track, place)
+            place, search, length = self._match(track)
+            matched = max(place.length, stored)
+        lacking = search.lacking(self.pools, matched) if length < matched else []
 
         self._resume(track, search, length)
         track.place = place.back_to(length)
@@ -65,7 +71,10 @@ class Manager:
             retention.stay_bounded()
         self._prompt_tokens += track.prompt_length
         self._reused_tokens += length
-        return Reuse(length, matched, self._reason(matched, last, lacking))
+        self._store_tokens += (from_store := max(length - in_memory, 0))
+        if self.tier:
+            retention.stay_bounded()
+        return Reuse(length, matched, self._reason(matched, last, lacking), from_store)
 
     def fork(self, track: Track) -> Track:
         tokens = Buffer(track.tokens.values)
@@ -149,6 +158,8 @@ class Manager:
         retention.unpin(track, WANTED if keep else None)
         if keep:
             retention.keep_checkpoint(track)
+            if self.tier:
+                self.tier.keep(track)
         for holding in track.holdings.values():
             holding.release()
         track.holdings = {}
@@ -158,10 +169,12 @@ class Manager:
     def close(self) -> None:
         self.abort_step()
         for track in list(self.live):
-            self.release(track, keep=False)
+            self.release(track, keep=self.tier is not None)
         self.retention.clear()
         for pool in self.pools:
             pool.close()
+        if self.tier:
+            self.tier.store.close()
 
     def rewind_search(self, track: Track) -> Search:
         """A search of all that a sequence could go back to: its own rows first."""
@@ -193,7 +206,18 @@ class Manager:
             checkpoints=len(checkpoints.kept) + checkpoints.pinned,
             checkpoint_evictions=checkpoints.evictions,
             pools=pools,
+            store_tokens=self._store_tokens,
+            store_errors=self.tier.store.guard.errors if self.tier else 0,
         )
+
+    def _match(self, track: Track) -> tuple[Place, Search, int]:
+        """How far a prompt is cached, the rows along it, and the greatest length they serve."""
+        place = self.retention.tree.match(track.chain, track.resend_length)
+        offers = [self.retention.cached_cells(place), *self.retention.offers(place)]
+        search, length = Search(track.runs, offers, follows_prompt=True), place.length
+        if search.lacking(self.pools, length):
+            length = search.greatest(self.pools, length)
+        return place, search, length
 
     def _resume(self, track: Track, search: Search, length: int) -> None:
         """Give a track the rows for a `length` that no pool lacks."""

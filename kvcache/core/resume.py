@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvcache.arrays import Ints
+from kvcache.arrays import Ints, Mask
 from kvcache.cells.buffer import NOTHING
 from kvcache.cells.ledger import Ledger
 from kvcache.cells.runs import Runs
@@ -54,6 +54,10 @@ class Search:
 
     def greatest(self, pools: Iterable[Pool], most: int) -> int:
         """The greatest length up to `most` that no pool lacks; 0 always works. O(most)."""
+        return int(self.served(pools, most).nonzero()[0][-1])
+
+    def served(self, pools: Iterable[Pool], most: int) -> Mask:
+        """For each length from 0 to `most`, whether no pool lacks it."""
         lengths = np.arange(most + 1)
         agreed = np.ones(most + 1, np.bool_)
         for pool in pools:
@@ -63,7 +67,7 @@ class Search:
                 if (span := offer.spans.get(pool.ledger)) is not None:
                     works[firsts.searchsorted(span.start) : min(span.stop, offer.shared) + 1] = True
             agreed &= works
-        return int(agreed.nonzero()[0][-1])
+        return agreed
 
     def _firsts(self, pool: Pool, least: int, most: int) -> Ints:
         following = self.runs.positions(max(least - 1, 0), most) + 1

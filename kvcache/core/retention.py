@@ -32,10 +32,10 @@ class Retention:
         self, pools: Collection[Pool], live: Collection[Track], settings: Settings
     ) -> None:
         self._live, self._settings = live, settings
-        self._full = next((pool for pool in pools if pool.layout.kind is PoolKind.FULL), None)
-        self._bounded = [pool.ledger for pool in pools if pool is not self._full]
+        self.full = next((pool for pool in pools if pool.layout.kind is PoolKind.FULL), None)
+        self._bounded = [pool.ledger for pool in pools if pool is not self.full]
         self.checkpoints = Checkpoints(settings.checkpoints)
-        self.tree = PrefixTree(self._full.ledger if self._full else None, self.checkpoints.drop)
+        self.tree = PrefixTree(self.full.ledger if self.full else None, self.checkpoints.drop)
         self.evictions = 0
 
     @property
@@ -58,7 +58,7 @@ class Retention:
 
     def cached_cells(self, place: Place) -> Offer:
         """The full pool's cells along a prefix."""
-        spans = {self._full.ledger: Span(0, self.tree.cells(place))} if self._full else {}
+        spans = {self.full.ledger: Span(0, self.tree.cells(place))} if self.full else {}
         return Offer(place.length, spans)
 
     def publish(self, track: Track) -> None:
@@ -71,6 +71,18 @@ class Retention:
         """Keep what resuming a published sequence at its present length would need."""
         self._keep(track, track.length, track.spans(), rank)
 
+    def adopt(self, place: Place, spans: Mapping[Ledger, Span], rank: int = WANTED) -> None:
+        """Make a checkpoint of newly allocated cells, and give up the references that they had."""
+        self.checkpoints.add(place, spans, rank, None)
+        for ledger, span in spans.items():
+            ledger.release(span.cells)
+
+    def along(self, place: Place) -> list[Checkpoint]:
+        """The checkpoints on the way to a place, the shortest first."""
+        path = place.path()
+        found = (c for node, stop in path for c in node.checkpoints.values() if c.length <= stop)
+        return sorted(found, key=lambda checkpoint: checkpoint.length)
+
     def pin(self, track: Track) -> None:
         if not self._bounded:
             return
@@ -80,11 +92,15 @@ class Retention:
                 "release one of them, or raise checkpoints"
             )
         self.unpin(track, rank=0)
+        spans = self._bounded_only(track.spans())
+        self.set_pin(track, Pin(track.length, {each: span.copy() for each, span in spans.items()}))
+
+    def set_pin(self, track: Track, pin: Pin) -> None:
+        """For a sequence with no pin, while not all checkpoints are pinned."""
         if not self.checkpoints.make_room(self._own_prompts(track)):
             self.checkpoints.make_room(None)
-        spans = self._bounded_only(track.spans())
-        track.pin = Pin(track.length, {ledger: span.copy() for ledger, span in spans.items()})
-        track.pin.retain()
+        track.pin = pin
+        pin.retain()
         self.checkpoints.pinned += 1
 
     def unpin(self, track: Track, rank: int | None) -> None:
@@ -128,7 +144,7 @@ class Retention:
 
     def stay_bounded(self) -> None:
         """With no full pool nothing else limits the tree, so `capacity` does."""
-        if not self._full:
+        if not self.full:
             needed = (holder.place for holder in self._holders())
             before = self.tree.size
             eviction.bound(self.tree, self._settings.capacity, needed)
@@ -156,4 +172,4 @@ class Retention:
         return {ledger: spans[ledger] for ledger in self._bounded}
 
     def _full_cells(self, track: Track) -> Ints:
-        return track.holdings[self._full].span.cells if self._full else NOTHING
+        return track.holdings[self.full].span.cells if self.full else NOTHING

@@ -1,5 +1,6 @@
 """Build a model from Llama-family weights in a folder or on the Hugging Face hub."""
 
+import hashlib
 import os
 from pathlib import Path
 
@@ -35,6 +36,15 @@ def load(source: str | os.PathLike[str]) -> tuple[Model, Tokenizer]:
     stop = raw.get("eos_token_id") if stop is None else stop
     stops = frozenset(t for t in (stop if isinstance(stop, list) else [stop]) if isinstance(t, int))
     return Model(embedding, blocks, norm, Linear(head), stops, config.max_positions), tokenizer
+
+
+def model_id(source: str | os.PathLike[str]) -> str:
+    """A name for a model's rows: the hash of its config and of every byte of its weights."""
+    found, digest = ModelFiles(source), hashlib.sha256()
+    for path in found.get("config.json"), *_weight_files(found):
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return f"kvcache.engine:{digest.hexdigest()}"
 
 
 def _weight_files(found: ModelFiles) -> list[Path]:

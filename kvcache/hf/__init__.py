@@ -12,7 +12,7 @@ from kvcache.extras import require
 
 __all__ = ["attach"]
 
-_OLDEST, _NEWEST = (5, 24), (5, 27)
+_OLDEST, _NEWEST = (5, 26), (5, 27)
 
 
 @contextlib.contextmanager
@@ -20,14 +20,17 @@ def attach(model: Any, capacity: int = 32_768, **cache_arguments: Any) -> Iterat
     """Run `model` on `Cache(its layers, capacity, **cache_arguments)`, and yield that cache.
 
     Inside the `with`, `generate` and `forward` attend on the cache's packed rows and reuse earlier
-    prompts. On leaving it the model is as it was, and the cache is closed.
+    prompts. On leaving it the model is as it was, and the cache is closed. With a `store` and no
+    `model_id`, the weights are hashed for one.
     """
-    require("torch", "transformers")
-    _check_version(require("transformers", "transformers").__version__)
-    from kvcache.hf import survey
+    require("torch", "hf")
+    _check_version(require("transformers", "hf").__version__)
+    from kvcache.hf import identity, survey
     from kvcache.hf.attachment import Attachment
 
     model = survey.language_model(model)
+    if cache_arguments.get("store") is not None and cache_arguments.get("model_id") is None:
+        cache_arguments["model_id"] = identity.model_id(model)
     with (
         Cache(survey.layers(model), capacity, **cache_arguments) as cache,
         Attachment(model, cache, cache_arguments),

@@ -90,6 +90,11 @@ class Attachment:
             raise _other_cache(f"cache_implementation={config.cache_implementation!r}")
         if config.assistant_early_exit is not None:
             raise UnsupportedError("assistant_early_exit skips layers, and a step needs them all")
+        if config.output_hidden_states or "logits_to_keep" not in self._passes.parameters:
+            warnings.warn(
+                "prefix reuse is off for this call, since every prompt token's output is asked for",
+                stacklevel=2,
+            )
         if config.use_cache and model_kwargs.get("cache") is None:
             piece = min(config.prefill_chunk_size or self._piece, self._piece)
             model_kwargs["cache"] = Batch(self, piece, self._rewind)
@@ -136,11 +141,6 @@ class Attachment:
         picked = keep if isinstance(keep, torch.Tensor) else slice(-(keep or 0), None)
         keep = 0 if hidden or isinstance(keep, torch.Tensor) else keep or 0
         lines = call.lines(arguments, batch.width, keep, self._gaps)
-        if self._generating and not keep and not batch.width:
-            warnings.warn(
-                "prefix reuse is off for this call, since every prompt token's output is asked for",
-                stacklevel=2,
-            )
         rows = batch.rows if batch.width else [Row() for _ in lines]
         self._check(rows, lines)
         batch.rows, before = rows, [len(row.tokens) for row in rows]

@@ -1,6 +1,7 @@
 """Tell when a model no longer computes what it did, so that its old rows are not reused."""
 
 import hashlib
+import json
 import os
 from typing import Any
 
@@ -41,6 +42,18 @@ class Identity:
             digest.update(name.encode() + _bytes(flat[:: len(flat) // _SAMPLES | 1]).tobytes())
             changes.append(0 if weight.is_inference() else weight._version)
         return digest.digest(), changes
+
+
+def model_id(model: Any) -> str:
+    """A name for a model's rows: the hash of its config and of every byte of its weights."""
+    config = json.loads(model.config.to_json_string(use_diff=False))
+    for name in ("_name_or_path", "transformers_version"):
+        config.pop(name, None)
+    digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
+    for name, weight in model.state_dict().items():
+        digest.update(f"{name} {weight.dtype} {list(weight.shape)}".encode())
+        digest.update(_bytes(weight))
+    return f"transformers:{digest.hexdigest()}"
 
 
 def _hooks(module: Any) -> list[int]:

@@ -5,8 +5,8 @@ A row never changes while anyone but its writer holds its cell.
 
 import numpy as np
 
-from kvcache.arrays import Ints
-from kvcache.cells.array import CellArray, ledger_of
+from kvcache.arrays import Array, Ints
+from kvcache.cells.array import CellArray, label, ledger_of
 from kvcache.cells.index import PositionIndex, extend, runs_of, share
 from kvcache.cells.runs import Runs
 from kvcache.cells.span import Span
@@ -33,6 +33,18 @@ class AttentionPool(Pool):
 
     def resume(self, span: Span) -> "AttentionHolding":
         return AttentionHolding(self, share(self.array, span.cells, span.start))
+
+    def tables(self) -> dict[str, Array]:
+        kind = "recent_" if self.layout.reach.recent else ""
+        return {
+            f"{number}.{kind}{half}": table.swapaxes(0, 1)
+            for number, rows in self.rows.items()
+            for half, table in (("keys", rows.packed.keys), ("values", rows.packed.values))
+            if half == "keys" or rows.layout.v
+        }
+
+    def label(self, cells: Ints, tokens: Ints, positions: Ints) -> None:
+        label(self.array, cells, tokens, positions)
 
     def close(self) -> None:
         self.rows.clear()

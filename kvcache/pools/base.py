@@ -7,7 +7,7 @@ pool needs one: the state after token `n - 1` counts as that token's row.
 
 from abc import ABC, abstractmethod
 
-from kvcache.arrays import Ints
+from kvcache.arrays import Array, Ints
 from kvcache.cells.ledger import Ledger
 from kvcache.cells.runs import Runs
 from kvcache.cells.span import Span
@@ -57,6 +57,14 @@ class Pool(ABC):
     @abstractmethod
     def resume(self, span: Span) -> Holding:
         """Share `span` with a sequence whose length is `span.stop`."""
+
+    @abstractmethod
+    def tables(self) -> dict[str, Array]:
+        """Writable views of all its tensors, with the cell as the first axis, named by layer."""
+
+    @abstractmethod
+    def label(self, cells: Ints, tokens: Ints, positions: Ints) -> None:
+        """Record what new cells stand for, when their rows come from outside a step."""
 
     @abstractmethod
     def close(self) -> None:

@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from kvcache import memory
-from kvcache.arrays import Floats, Ints
+from kvcache.arrays import Array, Floats, Ints
 from kvcache.cells.buffer import NOTHING
 from kvcache.cells.ledger import Ledger
 from kvcache.cells.runs import Runs
@@ -38,6 +38,16 @@ class RecurrentPool(Pool):
     def resume(self, span: Span) -> "RecurrentHolding":
         self.ledger.retain(span.cells)
         return RecurrentHolding(self, span)
+
+    def tables(self) -> dict[str, Array]:
+        return {
+            f"{number}.state.{at}": tables[name]
+            for number, tables in self.slots.items()
+            for at, name in enumerate(sorted(tables))
+        }
+
+    def label(self, cells: Ints, tokens: Ints, positions: Ints) -> None:
+        """A slot stands for a whole prefix, and has no label."""
 
     def close(self) -> None:
         self.slots.clear()

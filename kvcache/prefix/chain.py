@@ -81,6 +81,11 @@ class Chain:
         self._marks = marks
         self._digests = [_ROOT]  # of 0, 1, 2, … whole blocks
 
+    @property
+    def identity(self) -> tuple[bytes, list[Mark]]:
+        """The scope and the marks, from which the same chain can be made again."""
+        return self._scope, self._marks.copy()
+
     def fork(self, tokens: Buffer) -> "Chain":
         """The same chain, over a copy of its tokens."""
         twin = copy.copy(self)

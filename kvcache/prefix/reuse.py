@@ -26,10 +26,13 @@ class Reuse:
     length: int
     matched: int
     reason: Reason
+    from_store: int = 0
+    """The part of `length` that memory alone would have missed."""
 
     def __str__(self) -> str:
-        reused = f"Reused {self.length:,} token{'s' * (self.length != 1)}"
-        short = f"Reused {self.length:,} of the {self.matched:,} tokens that matched"
+        stored = f" ({self.from_store:,} from the store)" if self.from_store else ""
+        reused = f"Reused {self.length:,} token{'s' * (self.length != 1)}{stored}"
+        short = f"Reused {self.length:,} of the {self.matched:,} tokens that matched{stored}"
         remedy = f"lower checkpoint_interval, or pass checkpoint_at=[{self.matched}]"
         return {
             Reason.COMPLETE: f"{reused}: all but the last, which is computed for its logits.",

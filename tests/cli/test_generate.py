@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 
 from tests.engine.folders import write_model
@@ -56,3 +57,18 @@ def test_exact_recent_adds_its_pool(generate):
         "hello", "--cache-type=tq4", "--exact-recent=8", "--max-tokens=2", "--json"
     )
     assert [pool["formats"] for pool in json.loads(out)["cache"]["pools"]] == [["tq4"], ["f16"]]
+
+
+def test_a_store_serves_the_next_run_until_the_weights_change(cli, tmp_path):
+    def run():
+        _, out, _ = cli(
+            "generate", "hello", "--model", tmp_path, "--store", tmp_path / "s", "--json"
+        )
+        (result,) = json.loads(out)["runs"]
+        return result["store_tokens"], result["tokens"]
+
+    write_model(tmp_path)
+    (cold, tokens), again = run(), run()
+    assert (cold, again) == (0, (6, tokens))
+    write_model(tmp_path, {"model.norm.weight": np.ones(64, np.float16)})
+    assert run()[0] == 0

@@ -1,7 +1,9 @@
 """This library's own cache, in every mix of layers and every format."""
 
 import itertools
+import tempfile
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from random import Random
 from typing import Any
 
@@ -53,6 +55,9 @@ def _setups() -> Iterator[Setup]:
     pairs = [(name, name) for name in FORMATS] + [("q8_0", "tq4")]
     for (k, v), mix in itertools.product(pairs, mixes):
         caching = random.random() < 0.9
+        checkpoints = random.choice([0, 1, 2, 2, 4])
+        stored = caching and checkpoints > 0 and random.random() < 0.4
+        broken = {"reuse": not caching, "store": not stored}
         yield Setup(
             _layers(mix, random),
             random.choice([24, 64, 64, 160]),
@@ -60,11 +65,11 @@ def _setups() -> Iterator[Setup]:
             checkpoint_interval=random.choice([5, 8, 32]),
             sequences=random.choice([1, 2, 3]),
             max_batch=random.choice([4, 12]),
-            checkpoints=random.choice([0, 1, 2, 2, 4]),
+            checkpoints=checkpoints,
             rewind=random.choice([0, 1, 3]),
             exact_recent=0 if FORMATS[v].exact else random.choice([0, 0, 1, 5]),
             tolerance=max(_TOLERANCE[k], _TOLERANCE[v]),
-            promises=[promise for promise in PROMISES if caching or promise != "reuse"],
+            promises=[promise for promise in PROMISES if not broken.get(promise)],
             options={"k": k, "v": v, "prefix_caching": caching},
         )
     for name in ("f32", "q8_0"):
@@ -82,6 +87,13 @@ class OwnCache(Adapter):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
+        self._folder = tempfile.TemporaryDirectory()
+        self._file = Path(self._folder.name, "sequence")
+        self._store = self._folder.name if "store" in setup.promises else None
+        self.live: dict[int, kv.Sequence] = {}
+        self.cache = self._new_cache()
+
+    def _new_cache(self) -> kv.Cache:
         sizes = (
             "block_size",
             "checkpoint_interval",
@@ -91,9 +103,10 @@ class OwnCache(Adapter):
             "rewind",
             "exact_recent",
         )
-        settings = {name: getattr(setup, name) for name in sizes}
-        self.cache = kv.Cache(setup.layers, setup.capacity, **settings, **setup.options)
-        self.live: dict[int, kv.Sequence] = {}
+        settings = {name: getattr(self.setup, name) for name in sizes} | dict(self.setup.options)
+        if self._store:
+            settings |= {"store": self._store, "store_timeout": self.timeout}
+        return kv.Cache(self.setup.layers, self.setup.capacity, model_id="oracle", **settings)
 
     def begin(
         self,
@@ -160,7 +173,19 @@ class OwnCache(Adapter):
         self.live[seq].checkpoint()
 
     def release(self, seq: int) -> None:
-        self.live.pop(seq).release(keep=seq % 5 != 4)
+        self.live.pop(seq).release(keep=bool(self._store) or seq % 5 != 4)
+
+    def save(self, seq: int) -> bytes:
+        self.live[seq].save(self._file)
+        return self._file.read_bytes()
+
+    def restore(self, new: int, saved: bytes) -> None:
+        self._file.write_bytes(saved)
+        self.live[new] = self.cache.load(self._file)
+
+    def restart(self) -> None:
+        self.cache.close()
+        self.cache = self._new_cache()
 
     def read(self, seq: int, layer: int) -> tuple[Array, Array]:
         return self.live[seq].read(layer)
@@ -182,6 +207,8 @@ class OwnCache(Adapter):
 
     def audit(self) -> None:
         self.cache.check()
+        assert not self.cache.stats().store_errors
 
     def close(self) -> None:
         self.cache.close()
+        self._folder.cleanup()

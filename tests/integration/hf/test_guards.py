@@ -1,6 +1,7 @@
 """What cannot be done exactly is refused, and a changed model reuses nothing stale."""
 
 import copy
+from pathlib import Path
 
 import pytest
 
@@ -184,3 +185,9 @@ def test_an_older_transformers_is_refused_and_a_newer_one_warns(monkeypatch):
     monkeypatch.setattr("transformers.__version__", "5.99.0.dev0")
     with pytest.warns(UserWarning, match="untested"), kv.hf.attach(model):
         pass
+
+
+def test_the_versions_that_are_tested_are_the_ends_of_the_supported_range():
+    root = Path(__file__).parents[3]
+    for file, version in (("run", kv.hf._OLDEST), ("peers.txt", kv.hf._NEWEST)):
+        assert "transformers=={}.{}.".format(*version) in (root / ".ci" / file).read_text()

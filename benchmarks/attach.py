@@ -1,0 +1,120 @@
+"""A transformers model on this cache, beside the same model on its stock `DynamicCache`."""
+
+import copy
+import ctypes
+import gc
+import statistics
+import time
+
+import numpy as np
+
+import kvcache as kv
+from benchmarks.harness import Table, against, duration, peer
+from kvcache.cli.generate import DEFAULT_MODEL
+from kvcache.memory import describe
+
+LONG, SHORT = 4096, 128
+FORMATS = ("f16", "q8_0", "f32")
+
+
+class Clock:
+    """A streamer that notes when the prompt and each token arrive."""
+
+    def __init__(self):
+        self.times = []
+
+    def put(self, tokens):
+        self.times.append(time.perf_counter())
+
+    def end(self):
+        pass
+
+
+def smollm():
+    transformers = peer("transformers")
+    transformers.logging.disable_progress_bar()
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        DEFAULT_MODEL, dtype=peer("torch").float32
+    )
+
+
+def prompt(length):
+    return peer("torch").from_numpy(
+        np.random.default_rng(length).integers(100, 49_000, (1, length))
+    )
+
+
+def generate(model, ids, count, **options):
+    """The time to the first token, the times between the others, and the output."""
+    clock, started = Clock(), time.perf_counter()
+    sizes = {"min_new_tokens": count, "max_new_tokens": count}
+    out = model.generate(ids, streamer=clock, return_dict_in_generate=True, **sizes, **options)
+    return clock.times[1] - started, np.diff(clock.times[1:]).tolist(), out
+
+
+def resident():
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    return peer("psutil").Process().memory_info().rss
+
+
+def attach():
+    stock, ours = smollm(), smollm()
+    table = Table(
+        "transformers",
+        "SmolLM2-135M-Instruct in float32 through `generate`, on all cores, beside stock SDPA with "
+        "`DynamicCache`. A decode time is the median of 150 tokens, and a first token's of 3 runs. "
+        "Stock recomputes a resent prompt. Memory is the fall in the process's resident size when "
+        "the cache is freed, after 4,096 tokens.",
+        ["work", "format", "stock", "attached", "ratio", "target"],
+    )
+    for name in FORMATS:
+        with kv.hf.attach(ours, k=name, v=name) as cache:
+            for model in stock, ours:
+                generate(model, prompt(600), 3)  # compiles, and touches the weights
+            _first_tokens(table, name, stock, ours, cache)
+            for length in LONG, SHORT:
+                _decode(table, name, stock, ours, prompt(length))
+    _memory(table, stock, ours)
+    table.rows.sort(key=lambda row: row[0])
+    return table
+
+
+def _first_tokens(table, name, stock, ours, cache):
+    runs = []
+    for _ in range(3):
+        cache.clear()
+        runs.append([generate(model, prompt(LONG), 1)[0] for model in (stock, ours, ours)])
+    theirs, cold, warm = map(statistics.median, zip(*runs, strict=True))
+    for work, own, ratio in (
+        ("first token of 4,096, cold: time", cold, against(cold / theirs, most=1.2)),
+        ("first token of 4,096, resent: speed", warm, against(theirs / warm, least=50)),
+    ):
+        table.add(work, name, duration(theirs), duration(own), *ratio)
+
+
+def _decode(table, name, stock, ours, ids):
+    filled, theirs, own = generate(stock, ids[:, :-1], 1)[2].cache, [], []
+    for _ in range(10):
+        theirs += generate(stock, ids, 16, cache=copy.deepcopy(filled))[1]
+        own += generate(ours, ids, 16)[1]
+    theirs, own = statistics.median(theirs), statistics.median(own)
+    if ids.shape[1] == LONG:
+        work, ratio = "decode at 4,096: speed", against(theirs / own, least=1.25)
+    else:
+        work, ratio = "decode at 128: time", against(own / theirs, most=1.05)
+    table.add(work, name, duration(theirs), duration(own), *ratio)
+
+
+def _memory(table, stock, ours):
+    held = generate(stock, prompt(LONG), 1)
+    theirs = resident()
+    del held
+    theirs -= resident()
+    with kv.hf.attach(ours, k="q8_0", v="q8_0") as cache:
+        generate(ours, prompt(LONG), 1)
+        own = resident()
+    del cache
+    own -= resident()
+    ratio = against(own / theirs, most=0.3)
+    table.add("resident memory", "q8_0", describe(theirs), describe(own), *ratio)

@@ -1,0 +1,1 @@
+"""The saved form, and the folders and servers that hold it. No sequences and no pools."""

@@ -1,0 +1,142 @@
+"""Under which keys a store keeps a prefix, and how a prompt finds it again.
+
+A key is a hash of the cache's signature, a role, and the digest of a prefix.
+
+- A *piece* has the full pool's rows of up to `piece_size` tokens, from a multiple of that size.
+- A *checkpoint* has the other pools' rows at one length.
+- A *link* leads to either from a shorter prefix that it serves: from each block's end, and from
+  each length where a prompt is likely to resume. So large entries are found to within a block.
+- A *flag*, at a block's start, says that a checkpoint is linked from inside that block.
+
+A key only says where to look. What is found there has its tokens and marks compared.
+"""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from kvcache.arrays import Array
+from kvcache.prefix.chain import Chain
+from kvcache.storage.record import Record
+from kvcache.storage.store import Entry, Store
+
+PIECE, CHECKPOINT = "piece", "checkpoint"
+
+_LEAST_PIECE = 256
+_KEYS_AT_ONCE = 512
+
+Rows = Callable[[], dict[str, Array]]
+
+
+class Catalogue:
+    """The keys of one sequence's prefixes, in the `scope` of one signature."""
+
+    def __init__(self, store: Store, scope: bytes, chain: Chain, block_size: int) -> None:
+        self._store, self._scope, self._chain, self._block = store, scope, chain, block_size
+        self.length = len(chain.tokens)
+        self.piece_size = -(-_LEAST_PIECE // block_size) * block_size
+
+    # Writing
+
+    def piece(self, start: int, stop: int, exact: Iterable[int], rows: Rows) -> Entry:
+        lengths = {*self._edges(start, stop), stop, *(n for n in exact if start < n < stop)}
+        return self._entry(PIECE, start, stop, self._links(PIECE, lengths), rows)
+
+    def checkpoint(self, length: int, serves: Callable[[int], bool], rows: Rows) -> Entry:
+        links = self._links(CHECKPOINT, {*filter(serves, self._edges(0, length)), length})
+        if length > self._block:
+            links.append(self._key("flag", (length - 1) // self._block * self._block))
+        return self._entry(CHECKPOINT, 0, length, links, rows)
+
+    # Reading
+
+    def whole_pieces(self, start: int, most: int) -> int:
+        """How far, from the piece that has token `start`, whole pieces follow without a gap."""
+        size = self.piece_size
+        stops = range(start // size * size + size, most + 1, size)
+        missing = (stop for stop, there in self._probe(PIECE, stops) if not there)
+        return next(missing, most // size * size + size) - size
+
+    def whole_piece(self, stop: int, nbytes: int) -> Record | None:
+        return self._store.get(self._key(PIECE, stop), PIECE, nbytes)
+
+    def last_piece(self, start: int, most: int, nbytes: int) -> Record | None:
+        """The piece that goes on furthest from token `start`, within its own piece."""
+        most = min(most, start // self.piece_size * self.piece_size + self.piece_size)
+        edges = self._found(f"{PIECE} link", self._edges(start, most))
+        edge = max(edges, default=start)
+        inside = self._found(f"{PIECE} link", range(edge + 1, min(edge + self._block, most + 1)))
+        for length in [*inside[-1:], *edges[-1:]]:
+            if saved := self._store.get(self._key(f"{PIECE} link", length), PIECE, nbytes):
+                return saved
+        return None
+
+    def checkpoints(self, start: int, most: int, nbytes: int) -> Iterator[Record]:
+        """Checkpoints that may serve a length above `start` and up to `most`, the longest first."""
+        block, link = self._block, f"{CHECKPOINT} link"
+        edges = range(most // block * block, start // block * block - 1, -block)
+        for at in range(0, len(edges), _KEYS_AT_ONCE):
+            some = [edge for edge in edges[at : at + _KEYS_AT_ONCE] if edge]
+            flagged = {0, *self._found("flag", some)}
+            linked = set(self._found(link, [edge for edge in some if edge > start]))
+            for edge in edges[at : at + _KEYS_AT_ONCE]:
+                inside = range(max(edge, start) + 1, min(edge + block, most + 1))
+                lengths = self._found(link, inside)[::-1] if edge in flagged else []
+                for length in lengths + [edge] * (edge in linked):
+                    if saved := self._store.get(self._key(link, length), CHECKPOINT, nbytes):
+                        yield saved
+
+    def agreement(self, saved: Record, start: int, most: int) -> int:
+        """The index, up to `most`, to which an entry from token `start` on equals the sequence."""
+        tokens = saved.tensors.get("tokens")
+        if saved.fields.get("past") != self._past(start) or tokens is None or tokens.ndim != 1:
+            return start
+        stop = min(start + len(tokens), most)
+        differing = np.flatnonzero(tokens[: stop - start] != self._chain.tokens.values[start:stop])
+        marks = set(self._marks(start, stop).items()) ^ set(saved.fields["marks"].items())
+        return min([stop, *(start + differing[:1]).tolist(), *(int(index) for index, _ in marks)])
+
+    def _entry(self, kind: str, start: int, stop: int, links: list[str], rows: Rows) -> Entry:
+        key = self._key(kind, stop)
+
+        def build() -> Record:
+            fields = {"key": key, "past": self._past(start), "marks": self._marks(start, stop)}
+            tokens = self._chain.tokens.values[start:stop].astype(np.int32)
+            return Record(kind, fields, {"tokens": tokens, **rows()})
+
+        return Entry(key, links, build)
+
+    def _key(self, role: str, length: int) -> str:
+        return hashlib.sha256(self._scope + self._chain.digest(length) + role.encode()).hexdigest()
+
+    def _past(self, start: int) -> str:
+        return self._key("past", start) if start else self._scope.hex()
+
+    def _marks(self, start: int, stop: int) -> dict[str, str]:
+        """Hashed, since a salt may be a secret."""
+        marks = self._chain.marks(start, stop)
+        return {str(index): hashlib.sha256(context).hexdigest() for index, context in marks}
+
+    def _edges(self, start: int, stop: int) -> range:
+        """The ends of blocks above `start` and up to `stop`."""
+        return range(start // self._block * self._block + self._block, stop + 1, self._block)
+
+    def _links(self, kind: str, lengths: set[int]) -> list[str]:
+        return [self._key(f"{kind} link", length) for length in sorted(lengths)]
+
+    def _found(self, role: str, lengths: range | list[int]) -> list[int]:
+        return [length for length, there in self._probe(role, lengths) if there]
+
+    def _probe(self, role: str, lengths: range | list[int]) -> Iterator[tuple[int, bool]]:
+        for at in range(0, len(lengths), _KEYS_AT_ONCE):
+            some = lengths[at : at + _KEYS_AT_ONCE]
+            yield from zip(some, self._store.has([self._key(role, n) for n in some]), strict=True)
+
+
+def scope_of(signature: dict[str, Any], whole_layers: list[int], block_size: int) -> bytes:
+    """`whole_layers` are those in the full pool, which a window's are if they save nothing."""
+    described = json.dumps([signature, whole_layers, block_size], sort_keys=True)
+    return hashlib.sha256(described.encode()).digest()

@@ -1,0 +1,67 @@
+"""Files that appear whole or not at all, and that only their owner can read."""
+
+import contextlib
+import os
+import stat
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from kvcache import memory
+from kvcache.errors import InvalidInputError
+from kvcache.storage import record
+
+UNFINISHED = ".kvcache-partial"
+
+
+def path_from(name: str, given: Any) -> Path:
+    text = os.fspath(given) if isinstance(given, os.PathLike) else given
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise InvalidInputError(f"{name} must be a path, not {given!r:.100}")
+    return Path(os.path.expanduser(text))
+
+
+def write(path: Path, data: bytes, durable: bool = False) -> None:
+    """A `durable` file is on the disk before it replaces an older one."""
+    handle, temporary = tempfile.mkstemp(UNFINISHED, ".", path.parent)
+    try:
+        with open(handle, "wb") as file:
+            file.write(data)
+            if durable:
+                file.flush()
+                os.fsync(handle)
+        os.replace(temporary, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(temporary)
+        raise
+
+
+def save(path: Path, saved: record.Record) -> None:
+    try:
+        target = Path(os.path.realpath(path))  # a link stays a link
+        if target.exists() and not target.is_file():
+            raise InvalidInputError(f"cannot save to {path}: it is a folder or a device")
+        write(target, record.pack(saved), durable=True)
+    except OSError as error:
+        raise InvalidInputError(f"cannot save to {path}: {error.strerror}") from error
+
+
+def load(path: Path, kind: str) -> record.Record:
+    """The header is checked against the file's size before the rest is read."""
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise InvalidInputError("is not a file")
+        with path.open("rb", buffering=0) as file:
+
+            def first_bytes(count: int) -> bytes:
+                file.seek(0)
+                return file.read(count)
+
+            record.check_header(first_bytes, size := os.fstat(file.fileno()).st_size)
+            if 2 * size > memory.installed():
+                raise InvalidInputError(f"has {memory.describe(size)}, too much for this machine")
+            file.seek(0)
+            return record.unpack(file.readall(), kind)
+    except OSError as error:
+        raise InvalidInputError(f"cannot be read: {error.strerror}") from error

@@ -1,0 +1,99 @@
+"""A store's bytes in a folder: a file for each key, the least recently used evicted first.
+
+Processes share it without locks. A file's time of change is its time of use, and the folder's
+listing is the only index, so there is nothing that a killed process could leave half-done.
+"""
+
+import contextlib
+import os
+import re
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from kvcache.errors import InvalidInputError
+from kvcache.storage import disk
+
+DEFAULT_LIMIT = 10 << 30
+
+_KEY = re.compile("[0-9a-f]{64}")
+_ABANDONED_NS = 600 * 10**9
+_SLACK = 16  # the folder is listed again for each 1/16 of the limit, to see what others wrote
+
+
+class Folder:
+    def __init__(self, path: Path, limit: int) -> None:
+        self.name, self.limit = str(path), float(limit)
+        self._path = path.absolute() / "v1"
+        self._room = 0.0  # what may be written before the next listing
+        self._clock = 0
+        try:
+            self._make()
+            tempfile.TemporaryFile(dir=self._path).close()
+        except OSError as error:
+            raise InvalidInputError(f"cannot open the store {path}: {error.strerror}") from error
+
+    def has(self, keys: Sequence[str]) -> list[bool]:
+        return [os.path.exists(f"{self._path}/{key}") for key in keys]
+
+    def get(self, key: str) -> bytes | None:
+        try:
+            return (self._path / key).read_bytes()
+        except FileNotFoundError:
+            return None
+
+    def put(self, items: Mapping[str, bytes]) -> None:
+        self._make()
+        size = sum(map(footprint, map(len, items.values())))
+        if size > self._room:
+            self._evict(size)
+        self._room -= size
+        for key, data in items.items():
+            disk.write(self._path / key, data)
+        self.touch(list(items))
+
+    def touch(self, keys: Sequence[str]) -> list[bool]:
+        found = []
+        for key in keys:
+            self._clock = now = max(time.time_ns(), self._clock + 1)
+            try:
+                os.utime(f"{self._path}/{key}", ns=(now, now))
+                found.append(True)
+            except FileNotFoundError:
+                found.append(False)
+        return found
+
+    def delete(self, key: str) -> None:
+        (self._path / key).unlink(missing_ok=True)
+
+    def close(self) -> None:
+        pass
+
+    def _make(self) -> None:
+        self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        self._path.mkdir(0o700, exist_ok=True)
+
+    def _evict(self, wanted: int) -> None:
+        """Make room for `wanted` bytes. Only files with names of our own are ever removed."""
+        files, total, abandoned = [], 0, time.time_ns() - _ABANDONED_NS
+        for file in list(os.scandir(self._path)):
+            with contextlib.suppress(FileNotFoundError):
+                status = file.stat()
+                if _KEY.fullmatch(file.name):
+                    files.append((status.st_mtime_ns, file.name, footprint(status.st_size)))
+                    total += files[-1][2]
+                elif file.name.endswith(disk.UNFINISHED) and status.st_mtime_ns < abandoned:
+                    os.unlink(file)
+        room = max(wanted, self.limit / _SLACK)
+        for _, key, size in sorted(files):
+            if total + room <= self.limit:
+                break
+            self.delete(key)
+            total -= size
+        self._room = room
+
+
+def footprint(size: int) -> int:
+    """A file takes whole blocks of the disk."""
+    return -(-size // 4096) * 4096

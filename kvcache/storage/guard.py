@@ -1,0 +1,72 @@
+"""Calls to a backend that neither raise nor take long.
+
+Whatever goes wrong is a miss, a warning in the log and one more in `errors`.
+"""
+
+import concurrent.futures
+import logging
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+_log = logging.getLogger("kvcache.store")
+_T = TypeVar("_T")
+
+_SLOWEST = 20e6  # bytes a second: a transfer earns time at this rate
+_LONGEST_REST = 16  # in timeouts
+
+
+class Guard:
+    def __init__(self, name: str, timeout: float) -> None:
+        self._name, self.timeout = name, timeout
+        self.errors = 0
+        self._said = ""
+        self._rest, self._resting_until = timeout, 0.0
+
+    def start(self) -> float:
+        """The deadline for a request's share of the work, if that begins now."""
+        self._said = ""
+        return time.monotonic() + self.timeout
+
+    def call(self, deadline: float, function: Callable[..., _T], *arguments: Any) -> _T | None:
+        """None if it fails or is late. A backend that was late is left alone for a while."""
+        if time.monotonic() < self._resting_until:
+            self.fault("it was too slow just now, and is not asked")
+            return None
+        result: concurrent.futures.Future[_T] = concurrent.futures.Future()
+
+        def run() -> None:
+            try:
+                result.set_result(function(*arguments))
+            except Exception as error:
+                result.set_exception(error)
+
+        start_thread(run, daemon=True)
+        if not concurrent.futures.wait([result], deadline - time.monotonic()).done:
+            self._resting_until = time.monotonic() + self._rest
+            self._rest = min(2 * self._rest, _LONGEST_REST * self.timeout)
+            self.fault(f"it did not answer within store_timeout={self.timeout:g} s")
+        elif error := result.exception():
+            self.fault(f"{type(error).__name__}: {error}")
+        else:
+            self._rest = self.timeout
+            return result.result()
+        return None
+
+    def fault(self, what: str) -> None:
+        self.errors += 1
+        if what != self._said:
+            self._said = what
+            _log.warning("kvcache store %s: %s. This costs a miss.", self._name, what.rstrip("."))
+
+
+def transfer_time(nbytes: int) -> float:
+    return nbytes / _SLOWEST
+
+
+def start_thread(work: Callable[[], None], daemon: bool) -> None:
+    try:
+        threading.Thread(target=work, name="kvcache-store", daemon=daemon).start()
+    except RuntimeError:  # Python is shutting down
+        work()

@@ -1,0 +1,94 @@
+"""The saved form: a safetensors file with named fields, and one checksum over all its bytes.
+
+The checksum is the SHA-256 of the file with its own 64 digits set to zero. That holds in every
+version, so damage can be told from a version that is merely newer.
+"""
+
+import hashlib
+import json
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from kvcache.arrays import Array
+from kvcache.errors import CorruptDataError, UnsupportedError
+
+VERSION = 1
+
+_MARKER, _BLANK = b'"checksum":"', b"0" * 64  # a quote within a JSON string is always escaped
+_LARGEST_HEADER = 100_000_000  # safetensors' own limit
+
+
+@dataclass(frozen=True)
+class Record:
+    kind: str
+    fields: dict[str, Any]
+    """Anything that JSON can hold."""
+    tensors: dict[str, Array]
+    """Each contiguous."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
+
+def pack(record: Record) -> bytes:
+    import safetensors.numpy
+
+    metadata = {"format": "kvcache", "version": str(VERSION), "kind": record.kind}
+    metadata |= {"fields": json.dumps(record.fields), "checksum": _BLANK.decode()}
+    data = safetensors.numpy.save(record.tensors, metadata)
+    before, _, after = _around_checksum(data)
+    return b"".join([before, _checksum(before, after), after])
+
+
+def unpack(data: bytes, kind: str) -> Record:
+    """An error's message is the rest of a sentence that begins with the data's name."""
+    import safetensors.numpy
+
+    metadata = check_header(lambda count: data[:count], len(data))
+    before, digits, after = _around_checksum(data)
+    version = f"format version {metadata.get('version')!s:.20}"
+    known = metadata.get("version") == str(VERSION)
+    if digits != _checksum(before, after):
+        also = "" if known else f", and it claims {version}"
+        raise CorruptDataError(f"is damaged: its checksum does not match{also}")
+    if not known:
+        raise UnsupportedError(f"has {version}, and this kvcache reads {VERSION}; upgrade kvcache")
+    if metadata.get("kind") != kind:
+        raise CorruptDataError(f"holds {metadata.get('kind')!r:.20}, not {kind!r}")
+    try:
+        return Record(kind, dict(json.loads(metadata["fields"])), safetensors.numpy.load(data))
+    except (KeyError, TypeError, ValueError, RecursionError, safetensors.SafetensorError) as error:
+        raise CorruptDataError(f"is malformed: {error}") from None
+
+
+def check_header(first_bytes: Callable[[int], bytes], size: int) -> dict[str, Any]:
+    """The metadata of data of `size` bytes, once its header is ours and claims just that many."""
+    length = 8 + struct.unpack("<Q", first_bytes(8).ljust(8, b"\0"))[0]
+    if length > min(size, _LARGEST_HEADER):
+        raise CorruptDataError("is cut short or was not saved by kvcache: its header does not fit")
+    try:
+        header = json.loads(first_bytes(length)[8:])
+        metadata = dict(header.pop("__metadata__", None) or {})
+        claimed = length + max((int(t["data_offsets"][1]) for t in header.values()), default=0)
+    except (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError):
+        raise CorruptDataError("is damaged or was not saved by kvcache: no header") from None
+    if metadata.get("format") != "kvcache":
+        raise CorruptDataError("is a safetensors file, but not one that kvcache saved")
+    if claimed != size:
+        raise CorruptDataError(f"is damaged: it has {size:,} bytes, and should have {claimed:,}")
+    return metadata
+
+
+def _around_checksum(data: bytes) -> tuple[memoryview, bytes, memoryview]:
+    at, view = data.find(_MARKER) + len(_MARKER), memoryview(data)
+    return view[:at], data[at : at + len(_BLANK)], view[at + len(_BLANK) :]
+
+
+def _checksum(before: memoryview, after: memoryview) -> bytes:
+    digest = hashlib.sha256(before)
+    digest.update(_BLANK)
+    digest.update(after)
+    return digest.hexdigest().encode()

@@ -1,0 +1,68 @@
+"""A store's bytes in Redis or Valkey: one server, or a cluster. The server does the evicting."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from kvcache.errors import InvalidInputError
+from kvcache.extras import require
+
+SCHEMES = ("redis", "rediss", "unix")
+
+_PREFIX = "kvcache:1:"
+
+
+class Redis:
+    limit = math.inf
+
+    def __init__(self, url: str, timeout: float) -> None:
+        self.name = without_secrets(url)
+        redis = require("redis", "redis")
+        once = redis.retry.Retry(redis.backoff.NoBackoff(), 1)  # for a connection gone stale
+        options = {"socket_timeout": timeout, "socket_connect_timeout": timeout, "retry": once}
+        try:
+            self._client: Any = redis.Redis.from_url(url, **options)
+            self._client.ping()
+            if _is_cluster(redis, self._client):
+                self._client.close()
+                self._client = redis.RedisCluster.from_url(url, **options)
+        except Exception as error:  # the client's errors have no common base
+            cause = "its URL is malformed" if isinstance(error, ValueError) else error
+            raise InvalidInputError(f"cannot open the store {self.name}: {cause}") from None
+
+    def has(self, keys: Sequence[str]) -> list[bool]:
+        """Asking for a key's length also counts as a use of it."""
+        pipeline = self._client.pipeline(transaction=False)
+        for key in keys:
+            pipeline.strlen(_PREFIX + key)
+        return [length > 0 for length in pipeline.execute()]
+
+    touch = has
+
+    def get(self, key: str) -> bytes | None:
+        data: bytes | None = self._client.get(_PREFIX + key)
+        return data
+
+    def put(self, items: Mapping[str, bytes]) -> None:
+        pipeline = self._client.pipeline(transaction=False)
+        for key, data in items.items():
+            pipeline.set(_PREFIX + key, data)
+        pipeline.execute()
+
+    def delete(self, key: str) -> None:
+        self._client.delete(_PREFIX + key)
+
+    def close(self) -> None:
+        self._client.close()
+
+
+def without_secrets(url: str) -> str:
+    return re.sub(r"(?<=://).*@", "", url, flags=re.DOTALL).partition("?")[0]
+
+
+def _is_cluster(redis: Any, client: Any) -> bool:
+    try:
+        return bool(client.info("cluster").get("cluster_enabled"))
+    except redis.ResponseError:  # some hosts forbid INFO
+        return False

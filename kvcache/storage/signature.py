@@ -1,0 +1,68 @@
+"""What saved rows must have in common with the cache that reads them.
+
+These names are part of the format: they are spelled out here so that no other change alters them.
+"""
+
+import json
+from typing import Any
+
+from kvcache.errors import CorruptDataError, InvalidInputError, UnsupportedError
+from kvcache.layers import Attention, Layer, Recurrent, Shared, rotated_dims, value_dim
+from kvcache.pools.layout import lay_out
+from kvcache.settings import Settings
+
+
+def signature(layers: tuple[Layer, ...], settings: Settings) -> dict[str, Any]:
+    if not settings.tensors:
+        raise UnsupportedError("this cache has tensors=False, so it has no rows to save or load")
+    if not settings.model_id:
+        raise InvalidInputError(
+            "saved rows are right only for the weights that made them; "
+            "give the Cache a model_id that names those weights"
+        )
+    described = [_describe(layer) for layer in layers]
+    pools = lay_out(layers, settings)
+    for pool in pools:
+        for number, row in pool.rows.items() if not pool.reach.recent else ():
+            described[number] |= {"k": row.k.name, "v": row.v and row.v.name}
+    recent = max((pool.reach.recent or 0 for pool in pools), default=0)
+    whole = {"model_id": settings.model_id, "layers": described, "exact_recent": recent}
+    return dict(json.loads(json.dumps(whole)))
+
+
+def require_same(saved: Any, ours: dict[str, Any]) -> None:
+    """Name the first difference, as the rest of a sentence about the file."""
+    if saved == ours:
+        return
+    try:
+        pairs = [(name, saved[name], ours[name]) for name in ("model_id", "exact_recent")]
+        pairs.insert(1, ("a layer count of", len(saved["layers"]), len(ours["layers"])))
+        for number, (theirs, own) in enumerate(zip(saved["layers"], ours["layers"], strict=False)):
+            for name, value in own.items():
+                what = f"{name} format" if name in ("k", "v") else name
+                pairs.insert(-1, (f"layer {number}'s {what}", theirs.get(name), value))
+        what, theirs, own = next(pair for pair in pairs if pair[1] != pair[2])
+    except (AttributeError, KeyError, StopIteration, TypeError):
+        raise CorruptDataError("is malformed: it does not describe its layers") from None
+    raise InvalidInputError(
+        f"was saved with {what} {theirs!r:.200}, and this cache has {own!r:.200}; "
+        "load it into a cache of the same model and formats"
+    )
+
+
+def _describe(layer: Layer) -> dict[str, Any]:
+    if isinstance(layer, Recurrent):
+        return {"kind": "recurrent", "shapes": layer.shapes}
+    if isinstance(layer, Shared):
+        return {"kind": "shared", "source": layer.source}
+    if not isinstance(layer, Attention):
+        return {"kind": "none"}
+    rope = layer.rope and {
+        "theta": layer.rope.theta,
+        "dims": rotated_dims(layer),
+        "interleaved": layer.rope.interleaved,
+        "frequencies": layer.rope.frequencies,
+    }
+    sizes = {"kv_heads": layer.kv_heads, "head_dim": layer.head_dim, "v_head_dim": value_dim(layer)}
+    rule = {"window": layer.window, "chunk": layer.chunk, "latent": layer.latent, "rope": rope}
+    return {"kind": "attention", **sizes, **rule}

@@ -1,0 +1,129 @@
+"""Records under keys, in a folder or in Redis. Once it is open, no method raises or waits long."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from kvcache.errors import CorruptDataError, InvalidInputError, KVCacheError
+from kvcache.settings import Settings
+from kvcache.storage import disk, folder, record, redis
+from kvcache.storage.backend import Backend
+from kvcache.storage.guard import Guard, transfer_time
+from kvcache.storage.writer import Job, Writer
+
+_LINK_BYTES = 32
+_REMEMBERED = 1 << 14
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A record for `key`, built only if it is not stored yet, and other keys that lead to it."""
+
+    key: str
+    links: list[str]
+    build: Callable[[], record.Record]
+
+
+class Store:
+    def __init__(self, settings: Settings) -> None:
+        self._backend = _backend(settings)
+        self.guard = Guard(self._backend.name, settings.store_timeout)
+        self._known: dict[str, int] = {}  # the sizes of entries lately written or read
+        self._writer = Writer(self._backend, self.guard, self._forget)
+        self._deadline = 0.0
+
+    def start_lookup(self) -> None:
+        """The reads from here to the next call share one time limit."""
+        self._deadline = self.guard.start()
+
+    def has(self, keys: Sequence[str]) -> list[bool]:
+        waiting = [key in self._writer.waiting for key in keys]
+        stored = self.guard.call(self._deadline, self._backend.has, keys) if keys else []
+        if stored is None:
+            return waiting
+        found = [a or b for a, b in zip(waiting, stored, strict=True)]
+        if any(key in self._known for key, there in zip(keys, found, strict=True) if not there):
+            self.reject("has vanished or was evicted")
+        return found
+
+    def get(self, key: str, kind: str, nbytes: int) -> record.Record | None:
+        """The record, of about `nbytes`, at a key that `has` found or that the key links to."""
+        if waiting := self._writer.waiting.get(key):
+            return waiting
+        target, data = key, self._read(key, nbytes)
+        if data is not None and len(data) == _LINK_BYTES:
+            data = self._read(target := data.hex(), nbytes)
+        if data is None:
+            return None
+        try:
+            if not data:
+                raise CorruptDataError("has vanished or was evicted")
+            saved = record.unpack(data, kind)
+            if saved.fields.get("key") != target:
+                raise CorruptDataError("is under another entry's key")
+        except KVCacheError as error:
+            self.reject(str(error), key, target)
+            return None
+        self._remember(target, saved.nbytes)
+        return saved
+
+    def reject(self, why: str, *keys: str) -> None:
+        """Remove what is of no use, and trust no more in what else was thought to be stored."""
+        self.guard.fault(f"an entry {why}")
+        self._known = {}
+        for key in set(keys):
+            self.guard.call(self._deadline, self._backend.delete, key)
+
+    def put(self, entries: Iterable[Entry]) -> None:
+        """Queue the entries of one prefix, each of which is of use only with those before it."""
+        deadline, total, queued = self.guard.start(), 0, []
+        for entry in entries:
+            size = self._known.get(entry.key)
+            saved = entry.build() if size is None else None
+            size = saved.nbytes if saved else size or 0
+            total += folder.footprint(size) + folder.footprint(1) * (1 + len(entry.links))
+            if total > self._backend.limit * 7 / 8:  # any more would evict its own beginning
+                self.guard.fault("a prefix is too long for store_limit, so its end is left out")
+                break
+            self._remember(entry.key, size)
+            if not self._writer.add(Job(entry.key, entry.links, saved), deadline):
+                self._forget(entry.key)
+                self.guard.fault("writes are too far behind, so the end of a prefix is left out")
+                break
+            queued.append(entry)
+        for entry in reversed(queued[:-1]):  # so that the end is evicted before the beginning
+            self._writer.add(Job(entry.key, entry.links), deadline)
+
+    def flush(self) -> None:
+        self._writer.flush()
+
+    def close(self) -> None:
+        self.flush()
+        self._backend.close()
+
+    def _read(self, key: str, nbytes: int) -> bytes | None:
+        """Empty if the key is not there; None if the backend failed."""
+        deadline = self._deadline + transfer_time(nbytes)
+        data = self.guard.call(deadline, lambda: self._backend.get(key) or b"")
+        self._deadline += transfer_time(len(data or b""))
+        return data
+
+    def _remember(self, key: str, size: int) -> None:
+        if len(self._known) >= _REMEMBERED:
+            self._known = {}  # which costs only some needless writes
+        self._known[key] = size
+
+    def _forget(self, key: str) -> None:
+        self._known.pop(key, None)
+
+
+def _backend(settings: Settings) -> Backend:
+    place, limit = settings.store, settings.store_limit
+    if not isinstance(place, str) or "://" not in place:
+        return folder.Folder(disk.path_from("store", place), limit or folder.DEFAULT_LIMIT)
+    if place.partition("://")[0] not in redis.SCHEMES:
+        raise InvalidInputError(
+            f"a store is a folder or a redis:// URL, not {redis.without_secrets(place)!r}"
+        )
+    if limit:
+        raise InvalidInputError("store_limit is for a folder; set Redis's own maxmemory instead")
+    return redis.Redis(place, settings.store_timeout)

@@ -1,0 +1,117 @@
+import re
+import signal
+
+import pytest
+
+import kvcache as kv
+from kvcache.storage import redis as backend
+from tests.integration.servers import Server, cluster, free_port, wait_until
+from tests.storage.test_store import (  # noqa: F401 (they run here on the `store` below)
+    new,
+    once,
+    test_a_resent_prompt_and_the_next_turn_are_exact,
+    test_a_stored_checkpoint_is_exact_and_a_miss_leaves_one,
+    test_identity_and_settings_keep_entries_apart,
+    test_stored_rows_have_the_same_bytes,
+    test_the_match_goes_on_from_memory_into_the_store,
+)
+from tests.storage.test_version_1 import FOLDER, IDENTITY, LAYERS, PROMPT, SETTINGS, assert_whole
+from tests.support import MIXES, serve, tokens
+
+pytestmark = pytest.mark.integration
+
+
+@pytest.fixture
+def server():
+    with Server() as running:
+        yield running
+
+
+@pytest.fixture(scope="module", params=["one server", "three nodes"])
+def nodes(request):
+    with Server() if request.param == "one server" else cluster() as running:
+        yield running if isinstance(running, list) else [running]
+
+
+@pytest.fixture
+def store(nodes):
+    for node in nodes:
+        node.client.flushall()
+    return nodes[0].url
+
+
+def test_keys_are_hashes_and_spread_over_every_node(store, nodes):
+    once(store, tokens(900), identity={"salt": "{tenant}"})
+    for node in nodes:
+        assert (keys := node.client.keys())
+        assert all(re.fullmatch(b"kvcache:1:[0-9a-f]{64}", key) for key in keys)
+
+
+def test_version_1_entries_open(server):
+    for path in FOLDER.glob("store/v1/*"):
+        server.client.set(f"kvcache:1:{path.name}", path.read_bytes())
+    with kv.Cache(LAYERS, 4096, store=server.url, **SETTINGS) as cache:
+        assert_whole(cache.begin(PROMPT, **IDENTITY), 269)
+
+
+@pytest.mark.parametrize("method", ["get", "put"])
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_server_stopped_half_way_costs_a_miss(server, method, how, monkeypatch, caplog):
+    if method == "get":
+        once(server.url, tokens(1000))
+    stock, calls = getattr(backend.Redis, method), iter(range(1000))
+
+    def stopping(*arguments):
+        if next(calls) == 3:
+            server.process.send_signal(how)
+        return stock(*arguments)
+
+    monkeypatch.setattr(backend.Redis, method, stopping)
+    with new(server.url, store_timeout=0.3) as cache:
+        assert serve(cache, tokens(1000)).length == (256 if method == "get" else 0)
+        cache.flush()
+        assert cache.stats().store_errors
+        assert "costs a miss" in caplog.text
+        assert serve(cache, tokens(1000)).length == 999
+        server.kill()
+        server.start()
+
+        def stored_again():
+            serve(cache, tokens(1000))
+            cache.flush()
+            with new(server.url) as other:
+                return other.begin(tokens(1000)).reuse.length == 999
+
+        wait_until(stored_again)
+
+
+@pytest.mark.parametrize("policy", ["allkeys-random", "noeviction"])
+def test_a_server_that_is_out_of_memory_never_gives_a_wrong_hit(server, policy):
+    server.client.config_set("maxmemory-policy", policy)
+    server.client.config_set("maxmemory", server.client.info()["used_memory"] + 1_000_000)
+    with new(server.url, MIXES["everything"]) as cache:
+        for seed in [*range(12), *range(11, -1, -1)]:
+            serve(cache, tokens(600, seed))
+            cache.flush()
+            cache.clear()
+        assert cache.stats().store_errors
+        assert 0 < cache.stats().store_tokens < 12 * 599
+
+
+def test_a_cluster_that_loses_a_node_costs_a_miss():
+    with cluster() as running, new(running[0].url, store_timeout=0.5) as cache:
+        once(running[1].url, tokens(900))
+        running[2].kill()
+        assert serve(cache, tokens(900)).length < 899
+        assert cache.stats().store_errors
+
+
+def test_a_server_that_cannot_be_opened_is_an_error_that_hides_the_password(server):
+    server.client.config_set("requirepass", "right")
+    for port in (server.port, free_port(), "port"):
+        with pytest.raises(kv.InvalidInputError, match="cannot open the store") as caught:
+            new(f"redis://:secret@127.0.0.1:{port}")
+        assert "secret" not in str(caught.value)
+    assert once(f"redis://:right@127.0.0.1:{server.port}/2", tokens(9)).length == 0
+    with pytest.raises(kv.InvalidInputError, match="maxmemory"):
+        new(server.url, store_limit=1 << 30)
