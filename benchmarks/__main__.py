@@ -18,6 +18,7 @@ from benchmarks import (
     soak,
     startup,
     store,
+    traces,
 )
 from benchmarks.harness import MissingPeer, Table, peer
 
@@ -35,6 +36,7 @@ BENCHMARKS = {
         *(attention.prefill, codecs.quantise, codecs.dequantise, prefixes.prefixes),
         *(bookkeeping.crowd, bookkeeping.index, bookkeeping.step, startup.startup, soak.soak),
         *(quality.quality, attach.attach, store.store),
+        *(traces.eviction, traces.traffic, traces.replay),
     )
 }
 PACKAGES = ("numpy", "numba", "llama-cpp-python", "torch", "transformers", "vllm")

@@ -63,7 +63,8 @@ def attach():
     table = Table(
         "transformers",
         "SmolLM2-135M-Instruct in float32 through `generate`, on all cores, beside stock SDPA with "
-        "`DynamicCache`. A decode time is the median of 150 tokens, and a first token's of 3 runs. "
+        "`DynamicCache`. Decoding is timed in 60 pairs of turns of 3 tokens, and its ratio is the "
+        "median pair's. A first token's time is the median of 3 runs. "
         "Stock recomputes a resent prompt. Memory is the fall in the process's resident size when "
         "the cache is freed, after 4,096 tokens.",
         ["work", "format", "stock", "attached", "ratio", "target"],
@@ -95,14 +96,15 @@ def _first_tokens(table, name, stock, ours, cache):
 
 def _decode(table, name, stock, ours, ids):
     filled, theirs, own = generate(stock, ids[:, :-1], 1)[2].cache, [], []
-    for _ in range(10):
-        theirs += generate(stock, ids, 16, cache=copy.deepcopy(filled))[1]
-        own += generate(ours, ids, 16)[1]
+    for _ in range(60):  # short turns, since a shared machine's speed drifts within seconds
+        theirs.append(statistics.median(generate(stock, ids, 4, cache=copy.deepcopy(filled))[1]))
+        own.append(statistics.median(generate(ours, ids, 4)[1]))
+    slower = statistics.median(np.divide(own, theirs))
     theirs, own = statistics.median(theirs), statistics.median(own)
     if ids.shape[1] == LONG:
-        work, ratio = "decode at 4,096: speed", against(theirs / own, least=1.25)
+        work, ratio = "decode at 4,096: speed", against(1 / slower, least=1.25)
     else:
-        work, ratio = "decode at 128: time", against(own / theirs, most=1.05)
+        work, ratio = "decode at 128: time", against(slower, most=1.05)
     table.add(work, name, duration(theirs), duration(own), *ratio)
 
 

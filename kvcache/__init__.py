@@ -15,6 +15,7 @@ from kvcache.errors import (
 )
 from kvcache.formats.codec import dequantize, quantize
 from kvcache.layers import Attention, Recurrent, Rope, Shared
+from kvcache.pictures.canvas import Picture
 from kvcache.planner.sizes import Plan, plan
 from kvcache.planner.sources import layers_from_config
 from kvcache.prefix.reuse import Reason, Reuse
@@ -31,6 +32,7 @@ __all__ = [
     "CorruptDataError",
     "InvalidInputError",
     "KVCacheError",
+    "Picture",
     "Plan",
     "PoolKind",
     "PoolStats",

@@ -11,6 +11,8 @@ from kvcache.core import audit, saving
 from kvcache.core.manager import Manager
 from kvcache.errors import CacheFullError, InvalidInputError, KVCacheError
 from kvcache.layers import Layer, checked_layers
+from kvcache.pictures.canvas import Picture
+from kvcache.pictures.parts import draw
 from kvcache.prefix.chain import Label
 from kvcache.prefix.reuse import Reason, Reuse
 from kvcache.prompts import new_track
@@ -38,7 +40,7 @@ class Cache:
         block_size: tokens hashed together. Reuse is to the token whatever it is.
         prefix_caching: whether prompts reuse what earlier sequences computed.
         exact_recent: in quantised layers, each query sees this many last keys and values at f16.
-        eviction: which cached prefix goes first.
+        eviction: which cached prefix goes first: "lru", or "adaptive", which learns what returns.
         tensors: False for bookkeeping only, in which nothing is written or attended.
         threads: for long attention; by default one a processor. The result is the same.
         model_id: a name for the weights that the rows come from. Saving and a store need one.
@@ -153,6 +155,13 @@ class Cache:
 
     def stats(self) -> Stats:
         return self._manager.stats()
+
+    def picture(self, *parts: str) -> Picture:
+        """The cache as it is now: text when printed, and SVG in a notebook.
+
+        `parts` are some of "cells", "sequences", "checkpoints", "tree" and "mask"; all by default.
+        """
+        return draw(self._manager, parts)
 
     def check(self) -> None:
         """Audit every invariant, and raise `CorruptDataError` on a breach. O(the whole cache)."""

@@ -27,17 +27,17 @@ def read_text(path: Path) -> str:
 
 
 def decode(data: bytes, name: str, errors: str = "strict") -> str:
-    """UTF-8, or UTF-16 as PowerShell writes it, with or without a byte-order mark."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif data[1:4:2] == b"\0\0":
-        encoding = "utf-16-le"
-    else:
-        encoding = "utf-8-sig"
     try:
-        return data.decode(encoding, errors)
+        return data.decode(encoding_of(data), errors)
     except UnicodeDecodeError as error:
         raise InvalidInputError(f"{name} is not UTF-8 text (at byte {error.start:,})") from None
+
+
+def encoding_of(start: bytes) -> str:
+    """UTF-8, or UTF-16 as PowerShell writes it, with or without a byte-order mark."""
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    return "utf-16-le" if start[1:4:2] == b"\0\0" else "utf-8-sig"
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -20,13 +20,14 @@ from kvcache.errors import InvalidInputError
 MAX_ID = 2**31 - 1
 """The greatest token id, and the greatest position that a caller may give."""
 
-_FLOAT32 = np.finfo(np.float32)
+_BOOLS, _FLOAT32 = (bool, np.bool_), np.dtype(np.float32)
+_LARGEST, _TINIEST = float(np.finfo(np.float32).max), float(np.finfo(np.float32).tiny)
 
 
 def integer(name: str, value: Any, least: int | None = 0, most: int | None = None) -> int:
     """`value` as a Python integer from `least` to `most`."""
     try:
-        if isinstance(value, bool | np.bool_):
+        if isinstance(value, _BOOLS):
             raise TypeError
         number = operator.index(value)
     except TypeError:
@@ -40,19 +41,19 @@ def integer(name: str, value: Any, least: int | None = 0, most: int | None = Non
 
 def real(name: str, value: Any, *, positive: bool = False) -> float:
     """`value` as a Python float that is finite, and if asked positive, in float32 too."""
-    if isinstance(value, bool) or not isinstance(value, Real):
+    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, Real)):
         raise InvalidInputError(f"{name} must be a number, not {reprlib.repr(value)}")
     number: Any = value if isinstance(value, int) else float(value)
-    if not abs(number) <= float(_FLOAT32.max):
+    if not abs(number) <= _LARGEST:
         raise InvalidInputError(f"{name} must be finite in float32, not {reprlib.repr(value)}")
-    if positive and number < float(_FLOAT32.tiny):
+    if positive and number < _TINIEST:
         raise InvalidInputError(f"{name} must be above 0, not {value}")
     return float(number)
 
 
 def flag(name: str, value: Any) -> bool:
     """`value` as a bool. A string such as "false" is refused rather than taken as true."""
-    if not isinstance(value, bool | np.bool_):
+    if not isinstance(value, _BOOLS):
         raise InvalidInputError(f"{name} must be True or False, not {reprlib.repr(value)}")
     return bool(value)
 
@@ -96,7 +97,7 @@ def ordered_positions(values: Any, count: int, least: int = 0) -> Ints:
 def floats(name: str, values: Any) -> Floats:
     """`values` as a contiguous float32 array: the same array, if it is one already."""
     given = values if type(values) is np.ndarray else numbers(name, values)
-    if given.dtype == np.float32 and given.flags.c_contiguous and given.flags.aligned:
+    if given.dtype == _FLOAT32 and (flags := given.flags).c_contiguous and flags.aligned:
         return given
     with np.errstate(over="ignore"):  # what overflows is refused with the other infinities
         return numbers(name, given).astype(np.float32, order="C")
@@ -105,7 +106,7 @@ def floats(name: str, values: Any) -> Floats:
 def finite(name: str, values: Any) -> Floats:
     """As `floats`, with NaN and infinity refused."""
     given = floats(name, values)
-    if not np.isfinite(given).all():
+    if np.count_nonzero(np.isfinite(given)) < given.size:  # quicker than `all`, on one token
         raise not_finite(name, given)
     return given
 

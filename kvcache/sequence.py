@@ -32,7 +32,7 @@ class Sequence:
 
     def __repr__(self) -> str:
         released = "" if self._track in self._manager.live else ", released"
-        return f"<Sequence of {len(self):,} tokens{released}>"
+        return f"<Sequence {self._track.name} of {len(self):,} tokens{released}>"
 
     @property
     def reuse(self) -> Reuse:

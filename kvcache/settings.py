@@ -7,6 +7,7 @@ from kvcache import inputs
 from kvcache.errors import InvalidInputError
 from kvcache.formats.table import named
 from kvcache.kernels import threads
+from kvcache.prefix.eviction import ORDERS
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,10 @@ class Settings:
                 checked[name] = inputs.integer(name, getattr(self, name), 1, most)
         for name in ("prefix_caching", "tensors"):
             checked[name] = inputs.flag(name, getattr(self, name))
-        if self.eviction != "lru":
-            raise InvalidInputError(f"unknown eviction {self.eviction!r}; the only one is 'lru'")
+        if not isinstance(self.eviction, str) or self.eviction not in ORDERS:
+            raise InvalidInputError(
+                f"unknown eviction {self.eviction!r}; give {' or '.join(ORDERS)}"
+            )
         if not isinstance(self.model_id, str | None):
             raise InvalidInputError(f"model_id must be a string, not {self.model_id!r}")
         checked["store_timeout"] = inputs.real("store_timeout", self.store_timeout, positive=True)

@@ -1,4 +1,5 @@
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -25,7 +26,16 @@ def test_an_example_prints_what_it_says(code, capsys, tmp_path, monkeypatch):
     assert capsys.readouterr().out.splitlines() == re.findall(r"^# (.*)", code, re.M)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [*PAGES, *sorted(ROOT.glob("docs/guide/*.md"))], ids=lambda page: page.name
+)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_guide_is_what_its_examples_print_and_draw():
+    guide = ROOT / "docs" / "guide"
+    made = runpy.run_path(str(guide / "write.py"))["files"]()
+    there = {*guide.glob("*.md"), *guide.glob("pictures/*")} - {guide / "README.md"}
+    assert {path.relative_to(guide).as_posix(): path.read_text("utf-8") for path in there} == made

@@ -10,11 +10,18 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import kvcache as kv
-from kvcache.cli import check, demo, generate, output, plan
+from kvcache.cli import check, demo, explain, generate, output, plan, replay
 
 __all__ = ["main"]
 
-_COMMANDS = {"demo": demo, "generate": generate, "check": check, "plan": plan}
+_COMMANDS = {
+    "demo": demo,
+    "generate": generate,
+    "check": check,
+    "plan": plan,
+    "replay": replay,
+    "explain": explain,
+}
 
 
 class _Parser(argparse.ArgumentParser):

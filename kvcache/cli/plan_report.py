@@ -3,9 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import kvcache as kv
-from kvcache.cli import output
-from kvcache.extras import require
+from kvcache.cli import output, plots
 from kvcache.memory import describe
 
 
@@ -70,26 +68,17 @@ def _show_budget(budget: Mapping[str, Any], context: int, trained: int | None) -
 
 
 def plot(path: str, plan: Mapping[str, Any], sizers: Mapping[str, Callable[[int], int]]) -> None:
-    figure = require("matplotlib.figure", "plan").Figure(figsize=(8, 5), layout="constrained")
-    kinds = figure.canvas.get_supported_filetypes()
-    if path.rpartition(".")[2].lower() not in kinds.keys() & {"png", "svg", "pdf", "jpg", "jpeg"}:
-        raise kv.InvalidInputError(
-            f"--plot needs a name that ends in .png, .svg or .pdf, not {path}"
-        )
-    axes, contexts = figure.subplots(), [max(plan["context"] * i // 64, 1) for i in range(65)]
+    contexts = [max(plan["context"] * i // 64, 1) for i in range(65)]
     lines: dict[tuple[int, ...], list[str]] = {}  # formats of one size share a line
     for name, at in sizers.items():
         lines.setdefault(tuple(map(at, contexts)), []).append(name)
-    for sizes, names in lines.items():
-        axes.plot(contexts, [size / 2**30 for size in sizes], label=", ".join(names))
-    if budget := plan.get("budget"):
-        room = max(budget["budget_bytes"] - (budget["weight_bytes"] or 0), 0)
-        axes.axhline(room / 2**30, color="black", linestyle="--", label="budget, less weights")
-    axes.set_title(f"{output.plain(plan['model'])[-60:]} in {plan['engine']}", parse_math=False)
-    axes.set(xlabel="context, tokens", ylabel="cache, GiB", xlim=(0, None), ylim=(0, None))
-    axes.xaxis.set_major_formatter("{x:,.0f}")
-    axes.legend()
-    try:
-        figure.savefig(path)
-    except OSError as error:
-        raise kv.InvalidInputError(f"cannot write {path}: {error.strerror}") from error
+    with plots.axes_saved_to(path) as axes:
+        for sizes, names in lines.items():
+            axes.plot(contexts, [size / 2**30 for size in sizes], label=", ".join(names))
+        if budget := plan.get("budget"):
+            room = max(budget["budget_bytes"] - (budget["weight_bytes"] or 0), 0)
+            axes.axhline(room / 2**30, color="black", linestyle="--", label="budget, less weights")
+        axes.set_title(f"{output.plain(plan['model'])[-60:]} in {plan['engine']}", parse_math=False)
+        axes.set(xlabel="context, tokens", ylabel="cache, GiB", xlim=(0, None), ylim=(0, None))
+        axes.xaxis.set_major_formatter("{x:,.0f}")
+        axes.legend()

@@ -1,6 +1,8 @@
 """The life of sequences across all pools: begin, fork, step, truncate and release."""
 
 import dataclasses
+import itertools
+import string
 from collections.abc import Iterable, Mapping
 
 from kvcache import memory
@@ -44,6 +46,7 @@ class Manager:
         self.live: dict[Track, None] = {}  # a set, in a repeatable order
         self.stepping: dict[Track, Ints] = {}  # the open step's tokens
         self.retention = Retention(self.pools, self.live, settings)
+        self._names = itertools.cycle(string.ascii_uppercase)
         self.tier = None
         if settings.store is not None:
             self.tier = Tier(layers, settings, self.pools, self.retention)
@@ -61,11 +64,11 @@ class Manager:
         lacking = search.lacking(self.pools, matched) if length < matched else []
 
         self._resume(track, search, length)
-        track.place = place.back_to(length)
+        track.place, track.matched = place.back_to(length), matched
         if retention.takes_checkpoints:
             due = {last, *checkpoint_at, *([matched] if lacking else [])}
             track.schedule = Schedule(tuple(sorted(due)), self.settings.checkpoint_interval)
-        self.live[track] = None
+        self.admit(track)
         if length in track.schedule.lengths:  # no step will end here, so take it now
             retention.keep_checkpoint(track)
             retention.stay_bounded()
@@ -75,6 +78,10 @@ class Manager:
         if self.tier:
             retention.stay_bounded()
         return Reuse(length, matched, self._reason(matched, last, lacking), from_store)
+
+    def admit(self, track: Track) -> None:
+        track.name = next(self._names)
+        self.live[track] = None
 
     def fork(self, track: Track) -> Track:
         tokens = Buffer(track.tokens.values)
@@ -86,7 +93,7 @@ class Manager:
             holdings={pool: pool.resume(held.span) for pool, held in track.holdings.items()},
             pin=None,
         )
-        self.live[twin] = None
+        self.admit(twin)
         return twin
 
     def open_step(self, batch: Mapping[Track, Ints]) -> list[Ints]:
@@ -154,7 +161,7 @@ class Manager:
     def release(self, track: Track, keep: bool) -> None:
         retention = self.retention
         retention.publish(track)
-        retention.tree.touch(track.place, track.chain)
+        retention.note_use(track, keep)
         retention.unpin(track, WANTED if keep else None)
         if keep:
             retention.keep_checkpoint(track)

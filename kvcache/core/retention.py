@@ -17,6 +17,7 @@ from kvcache.pools.base import Pool
 from kvcache.prefix import eviction
 from kvcache.prefix.checkpoints import Checkpoint, Checkpoints
 from kvcache.prefix.node import Place
+from kvcache.prefix.order import Visit
 from kvcache.prefix.schedule import WANTED
 from kvcache.prefix.tree import PrefixTree
 from kvcache.settings import Settings
@@ -35,7 +36,10 @@ class Retention:
         self.full = next((pool for pool in pools if pool.layout.kind is PoolKind.FULL), None)
         self._bounded = [pool.ledger for pool in pools if pool is not self.full]
         self.checkpoints = Checkpoints(settings.checkpoints)
-        self.tree = PrefixTree(self.full.ledger if self.full else None, self.checkpoints.drop)
+        order = eviction.ORDERS[settings.eviction]()
+        self.tree = PrefixTree(
+            self.full.ledger if self.full else None, self.checkpoints.drop, order
+        )
         self.evictions = 0
 
     @property
@@ -66,6 +70,13 @@ class Retention:
         if self._settings.prefix_caching:
             stop = track.length if track.edited is None else track.edited
             track.place = self.tree.insert(track.chain, stop, track.place, self._full_cells(track))
+
+    def note_use(self, track: Track, counts: bool) -> None:
+        """A published sequence is ending. Only one that `counts` teaches eviction anything."""
+        length = track.place.length
+        visit = Visit(track.chain, length, track.matched, track.resend_length or length)
+        stamps = self.tree.leaves.stamps(visit) if counts and length else {}
+        self.tree.touch(track.place, track.chain, stamps)
 
     def keep_checkpoint(self, track: Track, rank: int = WANTED) -> None:
         """Keep what resuming a published sequence at its present length would need."""

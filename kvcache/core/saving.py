@@ -91,7 +91,7 @@ def restore(manager: Manager, model: dict[str, Any], saved: Record) -> Track:
         span = each.unload(retention, track)
         track.holdings[each.pool] = each.pool.resume(span)
         each.pool.ledger.release(span.cells)
-    manager.live[track] = None
+    manager.admit(track)
     retention.publish(track)
     if pin is not None and (found := rows("pin", pin, bounded)) and cargo.fit(found):
         pinned = Pin(pin, {each.pool.ledger: each.unload(retention, track) for each in found})

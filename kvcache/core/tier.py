@@ -157,7 +157,7 @@ class Tier:
         return cell_bytes * max(256, self._settings.block_size)
 
     def _catalogue(self, track: Track) -> Catalogue:
-        return Catalogue(self.store, self._scope, track.chain, self._settings.block_size)
+        return Catalogue(self.store, self._scope, track.chain)
 
     def _copier(self, spans: dict[Ledger, Span]) -> partial[dict[str, Array]]:
         return partial(cargo.copy_out, self._pools, spans)

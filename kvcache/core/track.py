@@ -49,10 +49,14 @@ class Track:
     media: tuple[Media, ...] = ()
     schedule: Schedule = field(default_factory=Schedule)
     length: int = 0
+    matched: int = 0
+    """How much of the prompt was cached when it began."""
     holdings: dict[Pool, Holding] = field(default_factory=dict)
     edited: int | None = None
     """The index of the first edited token. From there on, rows are not a cold run's."""
     pin: Pin | None = None
+    name: str = ""
+    """A letter, for pictures."""
     attempts: int = 0
     """Steps asked for, whatever became of them."""
 

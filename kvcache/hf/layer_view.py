@@ -64,7 +64,9 @@ class LayerView(transformers.Cache):  # type: ignore[misc]
                 for seq, new in zip(self._sequences, states[0].float().numpy(), strict=True):
                     self._step.state(number, seq)[name] = new
 
-    def attend(self, query: Any, key: Any, value: Any, mask: Any, **options: Any) -> Any:
+    def attend(
+        self, query: Any, key: Any, value: Any, mask: Any, scale: Any, softcap: Any, sinks: Any
+    ) -> Any:
         number, _, values = self._written.get(id(key), (0, None, None))
         if value is not values:
             raise UnsupportedError("the model changes its keys or values after it has cached them")
@@ -72,9 +74,10 @@ class LayerView(transformers.Cache):  # type: ignore[misc]
         self._unread.discard(number)
         if skipped := self._width - asked:  # a layer that stores nothing may ask only for the last
             query = torch.nn.functional.pad(query, (0, 0, skipped, 0))
-        out = self._step.attend(number, _by_token(query), **options)
+        out = self._step.attend(number, _by_token(query), scale=scale, softcap=softcap, sinks=sinks)
         by_row = out.reshape(-1, self._width, *out.shape[1:])
-        return torch.from_numpy(by_row[:, skipped:]).to(query.dtype)
+        result = torch.from_numpy(by_row[:, skipped:] if skipped else by_row)
+        return result if query.dtype is torch.float32 else result.to(query.dtype)
 
     # What transformers calls
 
@@ -134,7 +137,7 @@ class LayerView(transformers.Cache):  # type: ignore[misc]
 
 def _by_token(tensor: Any) -> Floats:
     """[rows, heads, tokens, dim] as [rows × tokens, heads, dim]."""
-    array: Floats = tensor.float().numpy()
+    array: Floats = (tensor if tensor.dtype is torch.float32 else tensor.float()).numpy()
     return array.swapaxes(1, 2).reshape(-1, array.shape[1], array.shape[3])
 
 
@@ -152,12 +155,11 @@ def _attention(
 ) -> tuple[Any, None]:
     if dropout:
         raise UnsupportedError("a layer is in training mode, with dropout; call model.eval()")
-    for name in others.keys() - _HARMLESS:
-        if others[name] is not None and others[name] is not False:
+    for name, given in others.items():
+        if name not in _HARMLESS and given is not None and given is not False:
             raise UnsupportedError(f"the model's attention takes {name}, and the cache's does not")
     sinks = None if s_aux is None else s_aux.detach().float().numpy()
-    options = {"scale": scaling, "softcap": softcap, "sinks": sinks}
-    return current.get().attend(query, key, value, attention_mask, **options), None
+    return current.get().attend(query, key, value, attention_mask, scaling, softcap, sinks), None
 
 
 def _mask(**arguments: Any) -> Any:

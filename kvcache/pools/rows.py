@@ -40,9 +40,11 @@ class Rows:
         return encode(self.layout.k, k, "k"), values
 
     def store(self, cells: Ints, encoded: Encoded) -> None:
-        for table, rows in zip((self._keys, self._values), encoded, strict=True):
-            if rows is not None:
-                table[:, cells] = rows.swapaxes(0, 1)
+        keys, values = encoded
+        where = slice(cells.item(), cells.item() + 1) if len(cells) == 1 else cells  # quicker
+        self._keys[:, where] = keys.swapaxes(0, 1)
+        if values is not None:
+            self._values[:, where] = values.swapaxes(0, 1)
 
     def read(self, cells: Ints) -> tuple[Floats, Floats]:
         """The stored keys and values as [cells, kv_heads, dim]."""

@@ -76,7 +76,7 @@ class Chain:
 
     def __init__(self, tokens: Buffer, block_size: int, scope: bytes, marks: list[Mark]) -> None:
         self.tokens = tokens
-        self._block_size = block_size
+        self.block_size = block_size
         self._scope = scope
         self._marks = marks
         self._digests = [_ROOT]  # of 0, 1, 2, … whole blocks
@@ -94,7 +94,7 @@ class Chain:
 
     def truncate(self, length: int) -> None:
         """Forget all from `length` on. What comes there next is plain text."""
-        del self._digests[length // self._block_size + 1 :]
+        del self._digests[length // self.block_size + 1 :]
         self._marks = self._marks[: bisect_left(self._marks, (length,))]
         if self._marks and self._marks[-1][1]:
             self._marks.append((length, b""))
@@ -112,17 +112,22 @@ class Chain:
         last = length - 1
         return self.branch(last, self.tokens.values.item(last), self.marks(last, length))
 
+    def blocks(self, length: int) -> list[bytes]:
+        """The names of the whole blocks among the first `length` tokens."""
+        self._hash_blocks(count := length // self.block_size)
+        return self._digests[1 : count + 1]
+
     def branch(self, length: int, token: int, marks: list[Mark]) -> bytes:
         """The name of the first `length` tokens followed by another one, with its mark if any."""
-        block = length // self._block_size
+        block = length // self.block_size
         self._hash_blocks(block)
-        start = block * self._block_size
+        start = block * self.block_size
         tokens = self._token_bytes(start, length) + struct.pack("<I", token)
         extras = _mark_bytes(self.marks(start, length) + marks)
         return hashlib.sha256(self._digests[block] + tokens + extras).digest()
 
     def _hash_blocks(self, count: int) -> None:
-        size, done = self._block_size, len(self._digests) - 1
+        size, done = self.block_size, len(self._digests) - 1
         if done >= count:
             return
         blocks = np.frombuffer(

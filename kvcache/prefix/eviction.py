@@ -9,8 +9,12 @@ import numpy as np
 
 from kvcache.arrays import Ints, Mask
 from kvcache.cells.ledger import Ledger
+from kvcache.prefix.adaptive import Adaptive
 from kvcache.prefix.node import Node, Place
+from kvcache.prefix.order import Order
 from kvcache.prefix.tree import PrefixTree
+
+ORDERS: dict[str, type[Order]] = {"lru": Order, "adaptive": Adaptive}
 
 
 def free_cells(
@@ -71,12 +75,14 @@ def bound(tree: PrefixTree, limit: int, needed: Iterable[Place]) -> None:
 
 def _shed(tree: PrefixTree, count: int, spare: Callable[[Node, int], int]) -> None:
     """Drop up to `count` tokens from the leaves. `spare` says how many a leaf can do without."""
-    skipped = 0
-    while count > 0 and skipped < len(tree.leaves):
+    busy = []
+    while count > 0 and tree.leaves:
         leaf = tree.leaves.first()
         if dropped := spare(leaf, count):
             tree.cut(leaf, leaf.stop - dropped)
-            count, skipped = count - dropped, 0
+            count -= dropped
         else:
-            tree.leaves.touch(leaf)  # it is in use now, and need not be asked again soon
-            skipped += 1
+            tree.leaves.discard(leaf)
+            busy.append(leaf)
+    for leaf in busy:
+        tree.leaves.add(leaf, used=True)

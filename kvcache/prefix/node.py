@@ -1,13 +1,17 @@
 """The parts of the prefix tree: a stretch of tokens, and a place in one."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from kvcache.cells.buffer import Buffer
 from kvcache.prefix.chain import Chain, Mark, between
 
 if TYPE_CHECKING:
     from kvcache.prefix.checkpoints import Checkpoint
+
+Stamp: TypeAlias = tuple[int, int]
+"""A kind and a time, by which an `Order` values a node."""
+UNSTAMPED: Stamp = (0, 0)
 
 
 class Node:
@@ -25,8 +29,10 @@ class Node:
         "marks",
         "parent",
         "sealed",
+        "stamp",
         "start",
         "tokens",
+        "worth",
     )
 
     def __init__(self, parent: "Node | None" = None, key: bytes = b"") -> None:
@@ -38,7 +44,7 @@ class Node:
         self.marks: list[Mark] = []
         self.children: dict[bytes, Node] = {}
         self.checkpoints: dict[int, Checkpoint] = {}  # by length, above `start` and up to `stop`
-        self.last_used = 0
+        self.last_used, self.stamp, self.worth = 0, UNSTAMPED, 0.0
         self.sealed = parent is None  # once trimmed it never grows, so old places stay true
 
     @property

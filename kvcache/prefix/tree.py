@@ -5,7 +5,7 @@ are compared. So a collision can cost a miss but never gives a wrong hit. Each p
 tree once, with the cells that were committed first.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
@@ -15,17 +15,19 @@ from kvcache.cells.ledger import Ledger
 from kvcache.errors import audit
 from kvcache.prefix.chain import Chain, between
 from kvcache.prefix.checkpoints import Checkpoint
-from kvcache.prefix.node import Node, Place
-from kvcache.prefix.order import LeastRecentlyUsed
+from kvcache.prefix.node import Node, Place, Stamp
+from kvcache.prefix.order import Order
 
 
 class PrefixTree:
     """`ledger` is the full pool's, if there is one. `lost` is told of each checkpoint cut off."""
 
-    def __init__(self, ledger: Ledger | None, lost: Callable[[Checkpoint], None]) -> None:
+    def __init__(
+        self, ledger: Ledger | None, lost: Callable[[Checkpoint], None], order: Order
+    ) -> None:
         self.ledger = ledger
         self.root = Node()
-        self.leaves = LeastRecentlyUsed()
+        self.leaves = order
         self.size = 0  # in tokens
         self._lost = lost
 
@@ -59,8 +61,7 @@ class PrefixTree:
             self.leaves.discard(node)
             node = Node(node, key)
             node.parent.children[key] = node
-            self.leaves.add(node)
-            self.leaves.touch(node)
+            self.leaves.add(node, used=True)
         node.tokens.extend(chain.tokens.values[at:stop])
         node.marks += chain.marks(at, stop)
         if self.ledger:
@@ -69,9 +70,20 @@ class PrefixTree:
         self.size += stop - at
         return Place(node, stop)
 
-    def touch(self, place: Place, chain: Chain) -> None:
-        """Note that a prefix was used just now, and that what follows it was not."""
-        self.leaves.touch(self._end_node_at(place, chain))
+    def touch(self, place: Place, chain: Chain, stamps: Mapping[int, Stamp]) -> None:
+        """Note that a prefix was used just now, and that what follows it was not.
+
+        `stamps` has, by rising length, the stamp for the tokens up to there.
+        """
+        node = end = self._end_node_at(place, chain)
+        stops = [0, *stamps]
+        while stops[1:]:
+            stamp, start = stamps[stops.pop()], stops[-1]
+            while node.stop > start:
+                if node.start < start:
+                    self._end_node_at(Place(node, start), chain)
+                node.stamp, node = stamp, node.parent
+        self.leaves.touch(end)
 
     def cells(self, place: Place) -> Ints:
         parts = [node.cells.values[: length - node.start] for node, length in place.path()]
@@ -123,7 +135,7 @@ class PrefixTree:
         head.cells, tail.cells = _split(tail.cells, size)
         head.marks, tail.marks = between(tail.marks, 0, at), [m for m in tail.marks if m[0] >= at]
         head.checkpoints = {n: tail.checkpoints.pop(n) for n in list(tail.checkpoints) if n <= at}
-        head.last_used = tail.last_used
+        head.last_used, head.stamp = tail.last_used, tail.stamp
         tail.parent, tail.start = head, at
         tail.key = chain.branch(at, tail.tokens.values.item(0), between(tail.marks, at, at + 1))
         head.children[tail.key] = tail

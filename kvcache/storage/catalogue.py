@@ -34,10 +34,10 @@ Rows = Callable[[], dict[str, Array]]
 class Catalogue:
     """The keys of one sequence's prefixes, in the `scope` of one signature."""
 
-    def __init__(self, store: Store, scope: bytes, chain: Chain, block_size: int) -> None:
-        self._store, self._scope, self._chain, self._block = store, scope, chain, block_size
+    def __init__(self, store: Store, scope: bytes, chain: Chain) -> None:
+        self._store, self._scope, self._chain, self._block = store, scope, chain, chain.block_size
         self.length = len(chain.tokens)
-        self.piece_size = -(-_LEAST_PIECE // block_size) * block_size
+        self.piece_size = -(-_LEAST_PIECE // self._block) * self._block
 
     # Writing
 

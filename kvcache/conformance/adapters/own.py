@@ -57,6 +57,7 @@ def _setups() -> Iterator[Setup]:
         caching = random.random() < 0.9
         checkpoints = random.choice([0, 1, 2, 2, 4])
         stored = caching and checkpoints > 0 and random.random() < 0.4
+        eviction = random.choice(["lru", "lru", "adaptive"])
         broken = {"reuse": not caching, "store": not stored}
         yield Setup(
             _layers(mix, random),
@@ -70,7 +71,7 @@ def _setups() -> Iterator[Setup]:
             exact_recent=0 if FORMATS[v].exact else random.choice([0, 0, 1, 5]),
             tolerance=max(_TOLERANCE[k], _TOLERANCE[v]),
             promises=[promise for promise in PROMISES if not broken.get(promise)],
-            options={"k": k, "v": v, "prefix_caching": caching},
+            options={"k": k, "v": v, "prefix_caching": caching, "eviction": eviction},
         )
     for name in ("f32", "q8_0"):
         latent = kv.Attention(1, 64, v_head_dim=32, latent=True, rope=kv.Rope(dims=32))

@@ -1,0 +1,111 @@
+"""Eviction on a public trace and on synthetic ones, and how long a replay takes."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.harness import MissingPeer, Table, against, duration, peer
+from tests import workloads
+
+POLICIES = ("lru", "adaptive", "optimal")
+REPLAY = [sys.executable, "-m", "kvcache", "replay"]
+
+
+def _mooncake():
+    if "MOONCAKE_TRACE" not in os.environ:
+        raise MissingPeer("a trace, named by MOONCAKE_TRACE,")
+    return os.environ["MOONCAKE_TRACE"]
+
+
+def _hit_rates(trace, sizes):
+    options = [f"--capacity={512 * blocks}" for blocks in sizes]
+    options += [f"--eviction={policy}" for policy in POLICIES]
+    runs = json.loads(subprocess.check_output([*REPLAY, trace, "--json", *options]))["runs"]
+    rates = [run["hit_rate"] for run in runs]
+    return {blocks: rates[3 * at : 3 * at + 3] for at, blocks in enumerate(sizes)}
+
+
+def eviction():
+    table = Table(
+        "Eviction",
+        "The share of prompt tokens reused on Moonshot AI's Mooncake conversation trace (FAST '25 "
+        "release, Apache-2.0; 12,031 requests), by capacity in blocks of 512 tokens. Set "
+        "`MOONCAKE_TRACE` to its path. An unlimited cache reuses 37.4%.",
+        ["blocks", "LRU", "adaptive", "offline optimum", "adaptive over LRU", "target"],
+    )
+    rates = _hit_rates(_mooncake(), [1000 * 2**power for power in range(7)])
+    for blocks, (lru, adaptive, optimal) in rates.items():
+        ratio = against(adaptive / lru, least=1.5 if blocks == 4000 else 0.98)
+        table.add(blocks, f"{lru:.1%}", f"{adaptive:.1%}", f"{optimal:.1%}", *ratio)
+
+    def draw(axes):
+        for policy, marker, own in zip(
+            POLICIES, "os^", zip(*rates.values(), strict=True), strict=True
+        ):
+            axes.plot(list(rates), [100 * rate for rate in own], marker=marker, label=policy)
+        axes.set(xscale="log", xlabel="capacity, blocks of 512 tokens", ylim=(0, None))
+        axes.set(ylabel="prompt tokens reused, %")
+        axes.legend()
+
+    table.draw = draw
+    return table
+
+
+def traffic():
+    sizes = (300, 1000, 4000)
+    table = Table(
+        "Eviction on other traffic",
+        "4,000 synthetic requests of each kind in `tests/workloads.py`. Each cell is the share "
+        "reused by LRU, by adaptive eviction and by the offline optimum.",
+        ["traffic", *(f"{blocks:,} blocks" for blocks in sizes)],
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        for kind in workloads.KINDS:
+            trace = workloads.write(Path(folder, kind), workloads.prompts(kind, 4000))
+            cells = (
+                " / ".join(f"{r:.1%}" for r in own) for own in _hit_rates(trace, sizes).values()
+            )
+            table.add(kind, *cells)
+    return table
+
+
+def _measured(command):
+    started = time.perf_counter()
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+    peak, watched = 0, peer("psutil").Process(process.pid)
+    while process.poll() is None:
+        peak = max(peak, watched.memory_info().rss)
+        time.sleep(0.02)
+    assert process.returncode == 0
+    return time.perf_counter() - started, peak
+
+
+def replay():
+    peer("kvcache_sim")
+    trace = _mooncake()
+    table = Table(
+        "Replay",
+        "Whole commands on the Mooncake trace, beside the Python back end of `kvcache-simulator` "
+        "with LRU at 4,000 blocks. The median of 5 runs in turns, and the peak resident size.",
+        ["kvcache replay", "memory", "time", "simulator", "ratio", "target"],
+    )
+    theirs = [sys.executable, "-m", "kvcache_sim", "run", "--trace", trace, "--block-size=512"]
+    theirs += ["--backend=python", "--jobs=1", "--policies=lru"]
+    theirs += ["--model=cohere-command-r-v01", "--budgets-gib=2500"]  # which is 4,000 blocks
+    ours = {"unlimited": []}
+    ours |= {f"{p}, 4,000 blocks": [f"--eviction={p}", "--capacity=2000k"] for p in POLICIES[:2]}
+    commands = [theirs, *([*REPLAY, trace, *options] for options in ours.values())]
+    rounds = [[_measured(command) for command in commands] for _ in range(5)]
+    (peers, _), *own = (
+        (statistics.median(seconds for seconds, _ in runs), max(peak for _, peak in runs))
+        for runs in zip(*rounds, strict=True)
+    )
+    for name, (seconds, peak) in zip(ours, own, strict=True):
+        times = duration(seconds), duration(peers)
+        table.add(name, f"{peak >> 20} MiB", *times, *against(seconds / peers, most=3))
+    return table

@@ -1,0 +1,152 @@
+"""Run a trace of requests through the prefix cache, to size one."""
+
+import argparse
+import dataclasses
+import functools
+import itertools
+from typing import Any
+
+import kvcache as kv
+from kvcache.cli import options, output, plots
+from kvcache.memory import describe
+from kvcache.prefix.eviction import ORDERS
+from kvcache.replay import trace as traces
+from kvcache.replay.runs import OPTIMAL, Replay
+
+_CHECKPOINTS = 8
+_MEANINGS = {
+    "new": "never sent before",
+    "evicted": "sent before, and evicted; a larger capacity would help",
+    "window": "cached, but the window had moved on; more --checkpoints would help",
+    "state": "cached, but with no state at that length; more --checkpoints would help",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("trace", metavar="TRACE", help="Mooncake JSON Lines or lines of token ids; - for stdin")
+    add(
+        "--capacity",
+        type=options.count,
+        action="append",
+        metavar="N",
+        help="in tokens; may be repeated (default: unlimited)",
+    )
+    add(
+        "--eviction",
+        choices=[*ORDERS, OPTIMAL],
+        type=str.lower,
+        action="append",
+        help="may be repeated; optimal knows the future (default: lru)",
+    )
+    add("--model", help="a config, folder, hub name or GGUF file: its windows, state and bytes")
+    add(
+        "--checkpoints",
+        type=functools.partial(options.count, least=0),
+        metavar="N",
+        help=f"for a window or hybrid model (default: {_CHECKPOINTS})",
+    )
+    options.add_cache_types(parser)
+    add("--plot", metavar="FILE", help="draw hit rate against capacity, as .png, .svg or .pdf")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.plot is not None:
+        plots.check(arguments.plot)
+    layers, settings = _model(arguments)
+    with output.progress("Reading requests") as advance:
+        trace = traces.read(arguments.trace, advance)
+    if (least := min(arguments.capacity or [trace.unit])) < trace.unit:
+        raise kv.InvalidInputError(
+            f"--capacity is in tokens, and {least:,} is less than one block of {trace.unit:,}"
+        )
+    policies, capacities = arguments.eviction or ["lru"], arguments.capacity or [None]
+    forgets = layers and any(p.kind != "full" for p in kv.plan(layers, 2**62, **settings).pools)
+
+    with output.progress("Replaying requests") as advance:
+        done = itertools.count(1)
+
+        def tick() -> None:
+            advance(next(done), len(trace.requests) * (1 + len(policies) * len(capacities)))
+
+        replay = Replay(trace, layers if forgets else None, settings["checkpoints"], tick)
+        if arguments.plot is not None and not arguments.capacity:
+            capacities = _spread(replay.working_set, trace.unit)
+        runs = [dataclasses.asdict(replay.run(p, c)) for c in capacities for p in policies]
+    for each in runs:
+        capacity = each["capacity"] or max(replay.working_set, 1)
+        each["hit_rate"] = each["reused_tokens"] / (each["prompt_tokens"] or 1)
+        each["nbytes"] = kv.plan(layers, capacity, **settings).nbytes if layers else None
+    result = {"requests": len(trace.requests), "working_set": replay.working_set, "runs": runs}
+    if arguments.json:
+        output.as_json(result)
+    else:
+        _show(result, bool(forgets) and OPTIMAL in policies)
+    if arguments.plot is not None:
+        _plot(arguments.plot, runs, replay.working_set)
+    return 0
+
+
+def _model(arguments: argparse.Namespace) -> tuple[list[Any] | None, dict[str, Any]]:
+    settings, checkpoints = options.cache_types(arguments), arguments.checkpoints
+    if arguments.exact_recent:
+        raise kv.UnsupportedError("replay does not simulate --exact-recent")
+    if arguments.model is None and (checkpoints is not None or "k" in settings or "v" in settings):
+        raise kv.InvalidInputError("--checkpoints and the cache types need a --model")
+    settings |= {
+        "sequences": 1,
+        "checkpoints": _CHECKPOINTS if checkpoints is None else checkpoints,
+    }
+    return None if arguments.model is None else kv.layers_from_config(arguments.model), settings
+
+
+def _spread(working_set: int, unit: int) -> list[int | None]:
+    """Powers of two up to what the trace can fill, and then no limit."""
+    top = working_set.bit_length()
+    return [*(2**power for power in range(max(top - 8, 0), top) if 2**power >= unit), None]
+
+
+def _show(result: dict[str, Any], optimum_is_a_bound: bool) -> None:
+    runs = result["runs"]
+    total = runs[0]["prompt_tokens"]
+    output.say(
+        f"{result['requests']:,} requests with {total:,} prompt tokens. "
+        f"A capacity of {result['working_set']:,} tokens would hold them all."
+    )
+    sized = ["memory"] * (runs[0]["nbytes"] is not None)
+    reasons = [name for name in _MEANINGS if any(each["misses"][name] for each in runs)]
+
+    def names(each: dict[str, Any]) -> list[object]:
+        return [each["eviction"], each["capacity"] or "unlimited"]
+
+    def row(each: dict[str, Any]) -> list[object]:
+        memory = [describe(each["nbytes"]) for _ in sized]
+        return [*names(each), *memory, each["reused_tokens"], f"{each['hit_rate']:.1%}"]
+
+    output.say()
+    output.table(["eviction", "capacity", *sized, "reused tokens", "hit rate"], map(row, runs))
+    if reasons:
+        output.say()
+        output.say("Misses by reason, as shares of all prompt tokens:")
+        output.say()
+        shares = ([*names(e), *(f"{e['misses'][n] / total:.1%}" for n in reasons)] for e in runs)
+        output.table(["eviction", "capacity", *reasons], shares)
+        output.say()
+    for name in reasons:
+        output.say(f"{name}: {_MEANINGS[name]}", "  ")
+    for capacity, count in {e["capacity"]: e["too_long"] for e in runs if e["too_long"]}.items():
+        output.say(f"Requests longer than {capacity:,} tokens, cached only in part: {count:,}.")
+    if optimum_is_a_bound:
+        output.say("optimal leaves out windows and state, so it is an upper bound.")
+
+
+def _plot(path: str, runs: list[dict[str, Any]], working_set: int) -> None:
+    with plots.axes_saved_to(path) as axes:
+        for policy, marker in zip(dict.fromkeys(e["eviction"] for e in runs), "os^", strict=False):
+            own = (each for each in runs if each["eviction"] == policy)
+            points = sorted((e["capacity"] or working_set or 1, 100 * e["hit_rate"]) for e in own)
+            axes.plot(*zip(*points, strict=True), marker=marker, label=policy)
+        axes.set(xscale="log", xlabel="capacity, tokens", ylabel="prompt tokens reused, %")
+        axes.set_ylim(bottom=0)
+        axes.grid(alpha=0.3)
+        axes.legend()

@@ -1,0 +1,92 @@
+"""Eviction that learns which prefixes come back, and when.
+
+Each request leaves a few *probes*: digests along its prefix, which outlive its cells. A later
+request that has one of them is a return, whether or not it was a hit. So the cache learns the time
+to reuse of each kind of prefix, and evicts the leaf that promises the fewest hits for its room.
+"""
+
+import math
+from typing import NamedTuple
+
+from kvcache.prefix.lifetimes import Lifetimes
+from kvcache.prefix.node import UNSTAMPED, Stamp
+from kvcache.prefix.order import Order, Visit
+
+# A kind is a family, a count, and the size of the request's new part.
+_NEW = 0  # first seen now; the count is of the conversation's earlier turns
+_TAIL = 1  # likewise, but from the prompt's last block on, which a next turn may rewrite
+_SEEN = 2  # the count is of its own returns
+_COUNTS, _SIZES = 6, 14  # both in powers of two
+
+_PROBES = 4  # in a new part
+_LEAST_PERIOD = 16
+
+
+class _Probe(NamedTuple):
+    slot: int
+    returns: int
+    turn: int
+
+
+class Adaptive(Order):
+    def __init__(self) -> None:
+        super().__init__()
+        self._lifetimes = Lifetimes(3, _COUNTS * _SIZES)
+        self._probes: dict[bytes, _Probe] = {}
+        self._in_slot: dict[int, bytes] = {}
+        self._now = self._next_lesson = self._next_valuing = 0
+
+    def stamps(self, visit: Visit) -> dict[int, Stamp]:
+        self._tick()
+        block, digests = visit.chain.block_size, visit.chain.blocks(visit.length)
+        found = {n: self._probes.pop(d) for n, d in enumerate(digests, 1) if d in self._probes}
+        for probe in found.values():
+            self._lifetimes.end(probe.slot, self._now)
+        returns = {n: probe.returns + 1 for n, probe in found.items()}
+
+        deepest = max(found, default=0)
+        known = max(deepest, min(visit.matched // block, len(digests)))
+        # What many come back to is a shared beginning, and not an earlier turn of this one.
+        turn = found[deepest].turn + 1 if returns.get(known, math.inf) <= 2 else 0
+        if known > deepest:
+            returns[known] = 1
+        body = max(min((visit.prompt - 1) // block, len(digests)), known)
+        size = body - known
+
+        kinds = {n: _kind(_SEEN, count, size) for n, count in returns.items()}
+        for part in range(1, _PROBES + 1) if size else ():
+            kinds[known + math.ceil(size * part / _PROBES)] = _kind(_NEW, turn, size)
+        if len(digests) > body:
+            kinds[len(digests)] = _kind(_TAIL, turn, size)
+        for n, kind in kinds.items():
+            self._leave(digests[n - 1], kind, returns.get(n, 0), turn)
+
+        ends = {kind: n * block for n, kind in kinds.items()}
+        last = kinds.get(len(digests), _kind(_TAIL, turn, size))
+        ends[last] = visit.length
+        return {stop: (kind, self._now) for kind, stop in sorted(ends.items(), key=lambda e: e[1])}
+
+    def worth(self, stamp: Stamp) -> float:
+        kind, when = (_kind(_NEW, 0, 0), self._now) if stamp is UNSTAMPED else stamp
+        return self._lifetimes.worth(kind, self._now - when)
+
+    def _leave(self, digest: bytes, kind: int, returns: int, turn: int) -> None:
+        slot = self._lifetimes.begin(kind, self._now)
+        if (oldest := self._probes.get(self._in_slot.get(slot, b""))) and oldest.slot == slot:
+            del self._probes[self._in_slot[slot]]
+        self._probes[digest], self._in_slot[slot] = _Probe(slot, returns, turn), digest
+
+    def _tick(self) -> None:
+        """Learning and sorting are spaced out, so that each costs little for a request."""
+        self._now += 1
+        if self._now >= self._next_lesson:
+            self._lifetimes.learn(self._now)
+            self._next_lesson = self._now + min(max(self._now // 8, _LEAST_PERIOD), 256)
+        if self._now >= self._next_valuing:
+            self._revalue()
+            self._next_valuing = self._now + max(len(self) // 16, _LEAST_PERIOD)
+
+
+def _kind(family: int, count: int, size: int) -> int:
+    count, size = min(count.bit_length(), _COUNTS - 1), min(size.bit_length(), _SIZES - 1)
+    return (family * _COUNTS + count) * _SIZES + size

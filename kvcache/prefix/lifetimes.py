@@ -1,0 +1,80 @@
+"""Learn how long a prefix of each kind takes to be used again, and what keeping it is worth.
+
+An *episode* begins when a prefix is used, and ends when it is next used, if it ever is. Time is
+counted in requests. Only the latest episodes are kept, so memory is bounded and old habits fade.
+"""
+
+import math
+from bisect import bisect_right
+
+import numpy as np
+
+from kvcache.arrays import Array
+
+EPISODES = 1 << 17
+
+_EDGES = np.unique(np.floor(2 ** np.arange(-0.5, 20, 0.5)))  # of ages: 0, 1, 2, 4, 5, 8, 11, …
+_AGES, _WIDTHS = _EDGES.tolist(), np.diff(_EDGES)
+_OPEN = np.iinfo(np.int64).max
+_DOUBT = 8  # the returns that a kind needs before its own record outweighs its family's
+
+
+class Lifetimes:
+    """Kinds are numbered through `families` of `size` each. A rare kind borrows from its family."""
+
+    def __init__(self, families: int, size: int) -> None:
+        self._shape = families, size, len(_WIDTHS)
+        self._kinds, self._began, self._ended = np.zeros((3, EPISODES), np.int64)
+        self._count = 0
+        self.learn(0)
+
+    def begin(self, kind: int, now: int) -> int:
+        """Returns the episode's slot, which is taken from the oldest once all are in use."""
+        slot = self._count % EPISODES
+        self._kinds[slot], self._began[slot], self._ended[slot] = kind, now, _OPEN
+        self._count += 1
+        return slot
+
+    def end(self, slot: int, now: int) -> None:
+        self._ended[slot] = now
+
+    def worth(self, kind: int, age: int) -> float:
+        """The hits that a token can be expected to earn for each request that it stays cached."""
+        return self._worth[kind][min(bisect_right(_AGES, age), len(_WIDTHS)) - 1]
+
+    def learn(self, now: int) -> None:
+        returns, exposure = self._observed(now)
+        # With no evidence the rate falls with age, which is LRU.
+        family = (returns.sum(1) + 1) / (exposure.sum(1) + 100 * _EDGES[1:])
+        expected = exposure * family[:, None]
+        zeal = (returns.sum(2) + _DOUBT) / (expected.sum(2) + _DOUBT)
+        prior = zeal[:, :, None] * family[:, None]
+        rates = (returns + _DOUBT) / (exposure + _DOUBT / prior)
+        self._worth: list[list[float]] = _best_yield(rates.reshape(-1, len(_WIDTHS))).tolist()
+
+    def _observed(self, now: int) -> tuple[Array, Array]:
+        """By kind and age: the returns, and the time that episodes have spent at that age."""
+        kinds, began, ended = (a[: self._count] for a in (self._kinds, self._began, self._ended))
+        ages = np.minimum(np.minimum(ended, now) - began, _EDGES[-1] - 1)
+        bands = _EDGES.searchsorted(ages, "right") - 1
+
+        def total(weights: Array | None) -> Array:
+            cells = kinds * len(_WIDTHS) + bands
+            return np.bincount(cells, weights, math.prod(self._shape)).reshape(self._shape)
+
+        reached = total(None)
+        passed = reached.sum(2, keepdims=True) - reached.cumsum(2)
+        return total(ended != _OPEN), passed * _WIDTHS + total(ages - _EDGES[bands] + 1)
+
+
+def _best_yield(rates: Array) -> Array:
+    """From each age on, the hits for the time spent, if kept until the age that pays best."""
+    returning = -np.expm1(-rates * _WIDTHS)
+    staying = returning / rates
+    best = np.empty_like(rates)
+    for band in range(rates.shape[1]):
+        hazard = rates[:, band:] * _WIDTHS[band:]
+        alive = np.exp(hazard - hazard.cumsum(1))
+        hits, time = ((alive * each[:, band:]).cumsum(1) for each in (returning, staying))
+        best[:, band] = (hits / time).max(1)
+    return best

@@ -1,0 +1,1 @@
+"""Run a trace of requests through the prefix index and its eviction, with no tensors."""
