@@ -7,6 +7,7 @@ from typing import TypeAlias
 import numpy as np
 
 from kvcache import inputs
+from kvcache.arrays import Array
 from kvcache.errors import InvalidInputError
 
 
@@ -132,6 +133,11 @@ def rotated_dims(layer: Attention) -> int:
     if layer.rope is None:
         return 0
     return layer.head_dim if layer.rope.dims is None else layer.rope.dims
+
+
+def rope_speeds(rope: Rope, dims: int) -> Array:
+    """The radians a position of each pair among `dims` rotated values, in float64."""
+    return np.array(rope.frequencies or rope.theta ** (-np.arange(0, dims, 2) / dims))
 
 
 def checked_layers(layers: Iterable[Layer]) -> tuple[Layer, ...]:

@@ -9,6 +9,7 @@ import numpy as np
 import kvcache as kv
 from kvcache.arrays import Array, Floats
 from kvcache.engine.parts import Linear, RMSNorm
+from kvcache.layers import rope_speeds
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,7 @@ class SelfAttention:
 
     @cached_property
     def _frequencies(self) -> Array:
-        rope, dim = self.layer.rope or kv.Rope(), self.layer.head_dim
-        return np.array(rope.frequencies or rope.theta ** (-np.arange(0, dim, 2) / dim))
+        return rope_speeds(self.layer.rope or kv.Rope(), self.layer.head_dim)
 
 
 def _rotate(x: Floats, turns: Array) -> Floats:

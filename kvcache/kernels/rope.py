@@ -3,17 +3,13 @@
 import numpy as np
 
 from kvcache.arrays import Floats, Ints
-from kvcache.layers import Rope
+from kvcache.layers import Rope, rope_speeds
 
 
 def rotate(keys: Floats, rope: Rope, dims: int, deltas: Ints) -> None:
     """Move `keys[..., i, :]` by `deltas[i]` positions, in place. Its first `dims` values turn."""
-    if rope.frequencies is None:
-        frequencies = rope.theta ** (-np.arange(0, dims, 2) / dims)
-    else:
-        frequencies = np.array(rope.frequencies)
     distinct, which = np.unique(deltas, return_inverse=True)
-    angles = np.outer(distinct, frequencies)  # in float64, since a delta may be large
+    angles = np.outer(distinct, rope_speeds(rope, dims))  # in float64, as a delta may be large
     cos, sin = np.cos(angles).astype(np.float32)[which], np.sin(angles).astype(np.float32)[which]
     if rope.interleaved:
         x, y = keys[..., 0:dims:2], keys[..., 1:dims:2]

@@ -43,7 +43,7 @@ def cells(manager: Manager) -> Iterator[Line]:
 def _one_by_one(manager: Manager, pool: Pool, taken: Ints, unit: str) -> list[Line]:
     holders, size = _holders(manager, pool, taken), pool.ledger.size
     labelled = [pool.array.tokens, pool.array.positions] if isinstance(pool, AttentionPool) else []
-    shown = range(size) if size <= 16 else [*taken.tolist(), *[size] * (taken[-1] < size - 1)]
+    shown = range(size) if size <= 16 else [*taken.tolist(), *[size] * (taken.item(-1) < size - 1)]
     columns, last = [], -1
     for cell in shown:
         if cell > last + 1:

@@ -4,11 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from kvcache import inputs
 from kvcache.errors import InvalidInputError, UnsupportedError
-from kvcache.layers import Attention, Layer, Recurrent, Rope
+from kvcache.layers import Attention, Layer, Recurrent, Rope, rope_speeds
 from kvcache.planner import patterns
 from kvcache.planner.fields import MAX_LAYERS, Architecture, Fields
 from kvcache.planner.patterns import CHUNKED, FULL, LINEAR, NOTHING, SLIDING, every
@@ -200,5 +198,4 @@ class _Reader:
             or not self._rope_factors.all()
         ):
             raise InvalidInputError(f"rope_freqs must have a factor for each of {dims // 2} pairs")
-        speeds = np.array(rope.frequencies or rope.theta ** (-np.arange(0, dims, 2) / dims))
-        return replace(rope, frequencies=speeds / self._rope_factors)
+        return replace(rope, frequencies=rope_speeds(rope, dims) / self._rope_factors)

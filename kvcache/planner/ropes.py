@@ -8,7 +8,7 @@ import numpy as np
 
 from kvcache.arrays import Array
 from kvcache.errors import InvalidInputError, UnsupportedError
-from kvcache.layers import Rope
+from kvcache.layers import Rope, rope_speeds
 from kvcache.planner.fields import Fields
 
 NO_ROTATION = Rope(dims=0)
@@ -29,7 +29,7 @@ def rope_from(
         return Rope(theta, dims=None if dims == head_dim else dims, interleaved=interleaved)
     if kind in ("dynamic", "longrope", "su") or "long_factor" in parameters:
         return None
-    speeds = theta ** (-np.arange(0, dims, 2) / dims)
+    speeds = rope_speeds(Rope(theta), dims)
     if kind == "proportional":  # the whole head's first pairs, and the rest stand still
         pairs = np.arange(head_dim // 2)
         speeds = np.where(pairs < dims // 2, theta ** (-2 * pairs / head_dim), 0)

@@ -1,7 +1,8 @@
 """Learn how long a prefix of each kind takes to be used again, and what keeping it is worth.
 
 An *episode* begins when a prefix is used, and ends when it is next used, if it ever is. Time is
-counted in requests. Only the latest episodes are kept, so memory is bounded and old habits fade.
+counted in requests. Only the latest episodes are kept, so memory is bounded. What they showed
+fades with time, so that new habits take over.
 """
 
 import math
@@ -16,6 +17,7 @@ EPISODES = 1 << 17
 _EDGES = np.unique(np.floor(2 ** np.arange(-0.5, 20, 0.5)))  # of ages: 0, 1, 2, 4, 5, 8, 11, …
 _AGES, _WIDTHS = _EDGES.tolist(), np.diff(_EDGES)
 _OPEN = np.iinfo(np.int64).max
+_HALF_LIVES = np.maximum(32 * _EDGES[1:], 256)  # short lives show a change sooner than long ones
 _DOUBT = 8  # the returns that a kind needs before its own record outweighs its family's
 
 
@@ -25,7 +27,8 @@ class Lifetimes:
     def __init__(self, families: int, size: int) -> None:
         self._shape = families, size, len(_WIDTHS)
         self._kinds, self._began, self._ended = np.zeros((3, EPISODES), np.int64)
-        self._count = 0
+        self._count = self._learnt_at = 0
+        self._evidence = np.zeros((2, *self._shape))
         self.learn(0)
 
     def begin(self, kind: int, now: int) -> int:
@@ -43,7 +46,11 @@ class Lifetimes:
         return self._worth[kind][min(bisect_right(_AGES, age), len(_WIDTHS)) - 1]
 
     def learn(self, now: int) -> None:
-        returns, exposure = self._observed(now)
+        before, self._learnt_at = self._learnt_at, now
+        current = np.flatnonzero(self._ended[: self._count] >= before)
+        self._evidence *= 0.5 ** ((now - before) / _HALF_LIVES)
+        self._evidence += self._observed(current, now) - self._observed(current, before)
+        returns, exposure = self._evidence
         # With no evidence the rate falls with age, which is LRU.
         family = (returns.sum(1) + 1) / (exposure.sum(1) + 100 * _EDGES[1:])
         expected = exposure * family[:, None]
@@ -52,10 +59,11 @@ class Lifetimes:
         rates = (returns + _DOUBT) / (exposure + _DOUBT / prior)
         self._worth: list[list[float]] = _best_yield(rates.reshape(-1, len(_WIDTHS))).tolist()
 
-    def _observed(self, now: int) -> tuple[Array, Array]:
-        """By kind and age: the returns, and the time that episodes have spent at that age."""
-        kinds, began, ended = (a[: self._count] for a in (self._kinds, self._began, self._ended))
-        ages = np.minimum(np.minimum(ended, now) - began, _EDGES[-1] - 1)
+    def _observed(self, slots: Array, now: int) -> Array:
+        """By kind and age: the returns before `now`, and the time spent at that age till then."""
+        slots = slots[self._began[slots] < now]
+        kinds, began, ended = self._kinds[slots], self._began[slots], self._ended[slots]
+        ages = np.minimum(np.minimum(ended, now - 1) - began, _EDGES[-1] - 1)
         bands = _EDGES.searchsorted(ages, "right") - 1
 
         def total(weights: Array | None) -> Array:
@@ -64,7 +72,7 @@ class Lifetimes:
 
         reached = total(None)
         passed = reached.sum(2, keepdims=True) - reached.cumsum(2)
-        return total(ended != _OPEN), passed * _WIDTHS + total(ages - _EDGES[bands] + 1)
+        return np.array([total(ended < now), passed * _WIDTHS + total(ages - _EDGES[bands] + 1)])
 
 
 def _best_yield(rates: Array) -> Array:

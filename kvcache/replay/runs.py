@@ -1,6 +1,6 @@
 """Serve a trace's requests one after another, and count what is reused and why the rest is not.
 
-Everything here is in the trace's units, so a block of 512 tokens is one token of the index. A last
+Everything here is in the trace's units, so a block of 512 tokens is one id in the index. A last
 block that is partly filled takes a whole block's room.
 """
 
@@ -105,36 +105,42 @@ class Replay:
             yield _Served(matched, matched)
 
     def _by_cache(self, layers: list[Layer], policy: str, room: int) -> Iterator[_Served]:
+        """A window keeps one token more than it needs, so a block must be more than one token."""
         unit = self._trace.unit
+        size = min(unit, 2)
+
+        def scaled(tokens: int) -> int:
+            return -(-tokens // unit) * size
+
+        def in_scale(layer: Layer) -> Layer:
+            if not isinstance(layer, Attention):
+                return layer
+            window, chunk = layer.window, layer.chunk
+            return replace(
+                layer, window=window and scaled(window - 1) + 1, chunk=chunk and scaled(chunk)
+            )
+
         cache = Cache(
-            [self._in_units(layer) for layer in layers],
-            room,
+            map(in_scale, layers),
+            room * size,
             tensors=False,
             eviction=policy,
             sequences=1,
             checkpoints=self._checkpoints,
-            block_size=self._block,
-            rewind=Settings.rewind // unit,
-            max_batch=max(Settings.max_batch, 2048) // unit or 1,
-            checkpoint_interval=2048 // unit or 1,
+            block_size=self._block * size,
+            rewind=Settings.rewind // unit * size,
+            checkpoint_interval=scaled(Settings.checkpoint_interval or 1),
         )
         for request in self._trace.requests:
-            ids = request.ids[:room]
-            # The cache holds back a prompt's last token, which must not be a whole block.
-            prompt, due = (ids, []) if unit == 1 else (np.append(ids, 0), [max(len(ids) - 1, 0)])
+            ids = np.repeat(request.ids[:room], size)
+            # One more token for the cache to hold back. A next turn has all but the last block.
+            prompt, due = (ids, []) if unit == 1 else (np.append(ids, 0), [max(len(ids) - size, 0)])
             with cache.begin(prompt, checkpoint_at=due) as seq:
                 while len(seq) < len(ids):
                     cache.step({seq: next(seq.chunks())}).commit()
             self._progress()
             reason = "window" if seq.reuse.reason == "window" else "state"
-            yield _Served(seq.reuse.matched, seq.reuse.length, reason)
+            yield _Served(seq.reuse.matched // size, seq.reuse.length // size, reason)
 
     def _chain(self, request: Request) -> Chain:
         return Chain(Buffer(request.ids), self._block, b"", [])
-
-    def _in_units(self, layer: Layer) -> Layer:
-        if not isinstance(layer, Attention):
-            return layer
-        unit, window, chunk = self._trace.unit, layer.window, layer.chunk
-        window = window and 1 + -(-(window - 1) // unit)  # the next token, and what it sees
-        return replace(layer, window=window, chunk=chunk and -(-chunk // unit))

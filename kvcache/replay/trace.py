@@ -110,8 +110,8 @@ def _blocks(fields: dict[str, Any], numbers: dict[object, int]) -> tuple[Request
         raise InvalidInputError("hash_ids must be a list of integers or strings")
     if len(ids) != -(-length // unit):
         raise InvalidInputError(
-            f"{length:,} tokens are {-(-length // unit):,} blocks of {unit:,}, but there are "
-            f"{len(ids):,} hash_ids; for another size of block, give each line a block_size"
+            f"{length:,} tokens in blocks of {unit:,} need {-(-length // unit):,} hash_ids, not "
+            f"{len(ids):,}; for another size of block, give each line a block_size"
         )
     dense = [numbers.setdefault(each, len(numbers)) for each in ids]
     return Request(np.array(dense, np.int32), length), unit

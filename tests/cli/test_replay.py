@@ -1,0 +1,96 @@
+import gzip
+import io
+import json
+
+import pytest
+
+from tests import workloads
+
+MOONCAKE = (
+    '{"input_length": 1100, "hash_ids": [7, 8, 9]}\n{"input_length": 1030, "hash_ids": [7, 8, 5]}\n'
+)
+
+
+@pytest.fixture
+def replay(cli, tmp_path):
+    def run(data, *arguments):
+        (tmp_path / "trace").write_bytes(data.encode() if isinstance(data, str) else data)
+        return cli("replay", tmp_path / "trace", *arguments)
+
+    return run
+
+
+def totals(out):
+    return [(run["reused_tokens"], run["prompt_tokens"]) for run in json.loads(out)["runs"]]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        MOONCAKE,
+        MOONCAKE.strip(),
+        "\ufeff\r\n" + MOONCAKE.replace("\n", "\r\n  \r\n"),
+        MOONCAKE.encode("utf-16"),
+        gzip.compress(MOONCAKE.encode("utf-8-sig")),
+        MOONCAKE.replace("7,", f"{2**70},").replace("8,", '"8f",'),
+    ],
+)
+def test_a_mooncake_trace_however_it_was_saved(replay, data):
+    status, out, _ = replay(data, "--json")
+    assert (status, totals(out)) == (0, [(1024, 2130)])
+
+
+@pytest.mark.parametrize(
+    "form", ["{} {} {}", "{},{}, {}", "[{}, {}, {}]", '{{"tokens": [{},{},{}]}}']
+)
+def test_lines_of_token_ids(replay, form):
+    lines = [form.format(*ids) for ids in ([1, 2, 3], [1, 2, 3], [1, 5, 3])]
+    assert totals(replay("\n".join(lines), "--json")[1]) == [(3, 9)]
+
+
+def test_standard_input(cli, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(gzip.compress(b"1 2\n1 2\n"))))
+    assert totals(cli("replay", "-", "--json")[1]) == [(1, 4)]
+
+
+def test_capacities_come_in_the_order_given(replay):
+    _, out, _ = replay(MOONCAKE, "--capacity", "2k", "--capacity", 512, "--json")
+    assert totals(out) == [(1024, 2130), (512, 2130)]
+    assert "cached only in part: 2" in replay(MOONCAKE, "--capacity", 512)[1]
+
+
+@pytest.mark.parametrize(
+    ("data", "arguments", "message"),
+    [
+        (MOONCAKE + "\n{oops\n", [], "line 4: '{oops' is neither"),
+        (MOONCAKE + "1 2 3", [], "line 3: it mixes"),
+        (MOONCAKE.replace("1030", "99"), [], "line 2: 99 tokens in blocks of 512 need 1 hash_ids"),
+        ('{"hash_ids": [1]}', [], "line 1: input_length must be an integer"),
+        ('{"text": "hi"}', [], "line 1: it needs hash_ids"),
+        ("[1, 2.5]", [], "line 1: token ids must be whole"),
+        ("[1, -2]", [], "line 1: token ids must be from 0"),
+        (b"1 2\n\xff\n", [], "line 2"),
+        (gzip.compress(MOONCAKE.encode())[:-9], [], "not a whole gzip file"),
+        ("\n", [], "has no requests"),
+        (MOONCAKE, ["--capacity", 100], "less than one block"),
+        (MOONCAKE, ["--checkpoints", 3], "need a --model"),
+        (MOONCAKE, ["--plot", "hits.txt"], ".png"),
+    ],
+)
+def test_bad_input_gets_one_line(replay, data, arguments, message):
+    status, out, err = replay(data, *arguments)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert message in err
+
+
+def test_a_model_a_plot_and_text_within_80_columns(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    trace = workloads.write(tmp_path / "trace", workloads.prompts("recent", 60))
+    (config := tmp_path / "config.json").write_text('{"model_type": "qwen3_5_text"}')
+    options = "--model", config, "--eviction", "lru", "--eviction", "optimal"
+    status, out, _ = cli("replay", trace, *options, "--plot", tmp_path / "hits.svg")
+    assert status == 0
+    assert "more --checkpoints would help" in out
+    assert "GiB" in out
+    assert max(map(len, out.splitlines())) <= 80
+    assert "capacity, tokens" in (tmp_path / "hits.svg").read_text()
