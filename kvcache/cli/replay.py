@@ -17,8 +17,8 @@ _CHECKPOINTS = 8
 _MEANINGS = {
     "new": "never sent before",
     "evicted": "sent before, and evicted; a larger capacity would help",
-    "window": "cached, but the window had moved on; more --checkpoints would help",
-    "state": "cached, but with no state at that length; more --checkpoints would help",
+    "window": "cached, but no checkpoint had the window's rows (see --checkpoints)",
+    "state": "cached, but no checkpoint had the state there (see --checkpoints)",
 }
 
 
@@ -110,8 +110,8 @@ def _show(result: dict[str, Any], optimum_is_a_bound: bool) -> None:
     runs = result["runs"]
     total = runs[0]["prompt_tokens"]
     output.say(
-        f"{result['requests']:,} requests with {total:,} prompt tokens. "
-        f"A capacity of {result['working_set']:,} tokens would hold them all."
+        f"Requests: {result['requests']:,}. Prompt tokens: {total:,}. "
+        f"Capacity to hold them all: {result['working_set']:,}."
     )
     sized = ["memory"] * (runs[0]["nbytes"] is not None)
     reasons = [name for name in _MEANINGS if any(each["misses"][name] for each in runs)]

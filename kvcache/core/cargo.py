@@ -64,14 +64,18 @@ class Cargo:
         return Span(self.start, cells)
 
 
-def search(track: Track, cargoes: Iterable[Cargo], shared: int, follows_prompt: bool) -> Search:
+def search(track: Track, cargoes: Iterable[Cargo], shared: int) -> Search:
     """Which lengths these rows can serve, asked before they have any cells."""
     spans = {each.pool.ledger: Span(each.start, np.empty(len(each), np.int64)) for each in cargoes}
-    return Search(track.runs, [Offer(shared, spans)], follows_prompt)
+    return Search(track.runs, [Offer(shared, spans)], follows_prompt=True)
 
 
 def fit(cargoes: Iterable[Cargo]) -> bool:
     return all(len(each) <= each.pool.ledger.room for each in cargoes)
+
+
+def unload(cargoes: Iterable[Cargo], retention: Retention, track: Track) -> dict[Ledger, Span]:
+    return {each.pool.ledger: each.unload(retention, track) for each in cargoes}
 
 
 def _fits(array: Array | None, table: Array, most: int) -> bool:

@@ -8,7 +8,9 @@ import numpy as np
 from kvcache import inputs
 from kvcache.arrays import Array
 from kvcache.cells.buffer import Buffer
+from kvcache.cells.ledger import Ledger
 from kvcache.cells.runs import Runs
+from kvcache.cells.span import Span
 from kvcache.core import cargo
 from kvcache.core.cargo import Cargo
 from kvcache.core.manager import Manager
@@ -68,49 +70,56 @@ def restore(manager: Manager, model: dict[str, Any], saved: Record) -> Track:
     except (ArithmeticError, KeyError, TypeError, ValueError) as error:
         raise CorruptDataError(f"is malformed: {error}") from None
 
-    retention, rewind = manager.retention, manager.settings.rewind
-    bounded = [pool for pool in manager.pools if pool is not retention.full]
-
-    def rows(end: str, length: int, pools: list[Pool]) -> list[Cargo] | None:
-        """With a smaller capacity, the saver may have had a window's rows among its full ones."""
-        arrays = _part(saved.tensors, end)
-        for name, array in _part(saved.tensors, "rows").items():
-            if name not in arrays and array.ndim and len(array) == track.length:
-                arrays[name] = array[:length]
-        found = [Cargo(pool, arrays, length).narrow(track, length, rewind) for pool in pools]
-        return None if cargo.search(track, found, length, True).lacking(pools, length) else found
-
-    if retention.full:
-        manager.require_room(retention.full, track.length, "the saved sequence")
-    if (own := rows("rows", track.length, manager.pools)) is None:
+    if full := manager.retention.full:
+        manager.require_room(full, track.length, "the saved sequence")
+    own = _rows(manager, track, saved, "rows", track.length, manager.pools)
+    if own is None:
         raise _lacking(manager)
     for each in own:
         manager.require_room(each.pool, len(each), "the saved sequence")
 
     for each in own:
-        span = each.unload(retention, track)
+        span = each.unload(manager.retention, track)
         track.holdings[each.pool] = each.pool.resume(span)
         each.pool.ledger.release(span.cells)
     manager.admit(track)
-    retention.publish(track)
-    if pin is not None and (found := rows("pin", pin, bounded)) and cargo.fit(found):
-        pinned = Pin(pin, {each.pool.ledger: each.unload(retention, track) for each in found})
-        if retention.checkpoints.pinned < retention.checkpoints.limit:
-            retention.set_pin(track, pinned)
-        pinned.release()
-    # The one that a resend needs goes last, so that it stays if there is no room for them all.
-    for length, rank in sorted(kept, key=lambda each: each[0] == track.resend_length):
-        found = rows(f"checkpoint.{length}", length, bounded)
-        if (
-            retention.takes_checkpoints
-            and length <= track.place.length
-            and found
-            and cargo.fit(found)
-        ):
-            spans = {each.pool.ledger: each.unload(retention, track) for each in found}
-            retention.adopt(track.place.back_to(length), spans, rank)
-    retention.stay_bounded()
+    manager.retention.publish(track)
+    _restore_checkpoints(manager, track, saved, pin, kept)
+    manager.retention.stay_bounded()
     return track
+
+
+def _restore_checkpoints(
+    manager: Manager, track: Track, saved: Record, pin: int | None, kept: list[tuple[int, int]]
+) -> None:
+    """As far as there is room. The one that a resend needs goes last, so that it stays."""
+    retention, books = manager.retention, manager.retention.checkpoints
+    bounded = [pool for pool in manager.pools if pool is not retention.full]
+
+    def unloaded(end: str, length: int) -> dict[Ledger, Span]:
+        found = _rows(manager, track, saved, end, length, bounded) or []
+        return cargo.unload(found, retention, track) if cargo.fit(found) else {}
+
+    if pin is not None and books.pinned < books.limit and (spans := unloaded("pin", pin)):
+        retention.set_pin(track, pinned := Pin(pin, spans))
+        pinned.release()
+    for length, rank in sorted(kept, key=lambda each: each[0] == track.resend_length):
+        offered = retention.takes_checkpoints and length <= track.place.length
+        if offered and (spans := unloaded(f"checkpoint.{length}", length)):
+            retention.adopt(track.place.back_to(length), spans, rank)
+
+
+def _rows(
+    manager: Manager, track: Track, saved: Record, end: str, length: int, pools: list[Pool]
+) -> list[Cargo] | None:
+    """What the pools need to go on from `length`, or None if the record lacks some of it."""
+    arrays = _part(saved.tensors, end)
+    for name, array in _part(saved.tensors, "rows").items():
+        if name not in arrays and array.ndim and len(array) == track.length:
+            arrays[name] = array[:length]  # the saver had this window among its full layers
+    rewind = manager.settings.rewind
+    found = [Cargo(pool, arrays, length).narrow(track, length, rewind) for pool in pools]
+    return None if cargo.search(track, found, length).lacking(pools, length) else found
 
 
 def _track(manager: Manager, fields: dict[str, Any], tensors: Mapping[str, Array]) -> Track:

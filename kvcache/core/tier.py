@@ -11,6 +11,7 @@ from functools import partial
 import numpy as np
 
 from kvcache.arrays import Array
+from kvcache.cells.buffer import NOTHING
 from kvcache.cells.ledger import Ledger
 from kvcache.cells.span import Span
 from kvcache.core import cargo
@@ -23,7 +24,7 @@ from kvcache.layers import Layer
 from kvcache.pools.base import Pool
 from kvcache.prefix.node import Place
 from kvcache.settings import Settings
-from kvcache.storage.catalogue import Catalogue, scope_of
+from kvcache.storage.catalogue import Catalogue, first_served, scope_of
 from kvcache.storage.record import Record
 from kvcache.storage.signature import signature
 from kvcache.storage.store import Entry, Store
@@ -47,7 +48,7 @@ class Tier:
 
     def keep(self, track: Track) -> None:
         """Queue a published sequence's prefix, and the checkpoints along it."""
-        self.store.put(self._entries(track))
+        self.store.put(list(self._entries(track)))
 
     def fetch(self, track: Track, place: Place) -> int:
         """Cache what the store adds to a prompt that matches as far as `place`.
@@ -58,7 +59,11 @@ class Tier:
         catalogue, cached, last = self._catalogue(track), place.length, track.resend_length
         whole = catalogue.whole_pieces(cached, last) if cached < last else 0
         matched = max(cached, whole)
-        final = catalogue.last_piece(matched, last, self._piece_bytes) if matched < last else None
+        final = (
+            catalogue.last_piece(matched, last, self._piece_bytes(catalogue))
+            if matched < last
+            else None
+        )
         if final:
             start = matched // catalogue.piece_size * catalogue.piece_size
             matched = max(matched, catalogue.agreement(final, start, last))
@@ -69,14 +74,25 @@ class Tier:
             matched = place.length
             length, state = self._checkpoint(track, catalogue, place, matched)
         if state and cargo.fit(state):
-            spans = {each.pool.ledger: each.unload(self._retention, track) for each in state}
-            self._retention.adopt(place.back_to(length), spans)
+            self._retention.adopt(
+                place.back_to(length), cargo.unload(state, self._retention, track)
+            )
         return matched if self._bounded else 0
 
     def _entries(self, track: Track) -> Iterator[Entry]:
         catalogue, length = self._catalogue(track), track.place.length
         kept = self._retention.along(track.place)
-        exact = [track.resend_length, *(each.length for each in kept)]
+        served = {
+            each: Search(track.runs, [Offer(each.length, each.spans)]).served(
+                self._bounded, each.length
+            )
+            for each in kept
+        }
+        exact = [
+            track.resend_length,
+            *(each.length for each in kept),
+            *map(first_served, served.values()),
+        ]
         cached = self._retention.cached_cells(track.place).spans
         for start in range(0, length, catalogue.piece_size):
             stop = min(start + catalogue.piece_size, length)
@@ -84,9 +100,7 @@ class Tier:
             yield catalogue.piece(start, stop, exact, self._copier(spans))
             for each in kept:
                 if start < each.length <= stop:
-                    search = Search(track.runs, [Offer(each.length, each.spans)])
-                    serves = search.served(self._bounded, each.length).item
-                    yield catalogue.checkpoint(each.length, serves, self._copier(each.spans))
+                    yield catalogue.checkpoint(served[each], self._copier(each.spans))
 
     def _checkpoint(
         self, track: Track, catalogue: Catalogue, place: Place, most: int
@@ -102,7 +116,7 @@ class Tier:
                 state = [
                     Cargo(p, saved.tensors, len(saved.tensors["tokens"])) for p in self._bounded
                 ]
-                length = cargo.search(track, state, shared, True).greatest(self._bounded, shared)
+                length = cargo.search(track, state, shared).greatest(self._bounded, shared)
                 if length > least:
                     return length, [e.narrow(track, length, self._settings.rewind) for e in state]
         return least, []
@@ -114,7 +128,9 @@ class Tier:
         size = catalogue.piece_size
         for first in itertools.count(start // size * size, size):
             saved = (
-                catalogue.whole_piece(first + size, self._piece_bytes) if first < whole else final
+                catalogue.whole_piece(first + size, self._piece_bytes(catalogue))
+                if first < whole
+                else final
             )
             if (
                 not saved
@@ -135,7 +151,7 @@ class Tier:
         """Cache the first `length` tokens, as far as there are pieces and room."""
         tree, pool, at = self._retention.tree, self._full, place.length
         if pool is None or length <= at:
-            return tree.insert(track.chain, length, place, np.empty(0, np.int64))
+            return tree.insert(track.chain, length, place, NOTHING)
         cells = [tree.cells(place)]
         pool.ledger.retain(cells[0])  # so that making room spares the prefix itself
         try:
@@ -151,10 +167,9 @@ class Tier:
         finally:
             pool.ledger.release(np.concatenate(cells))
 
-    @property
-    def _piece_bytes(self) -> int:
+    def _piece_bytes(self, catalogue: Catalogue) -> int:
         cell_bytes = self._full.layout.nbytes // self._full.layout.size if self._full else 0
-        return cell_bytes * max(256, self._settings.block_size)
+        return cell_bytes * catalogue.piece_size
 
     def _catalogue(self, track: Track) -> Catalogue:
         return Catalogue(self.store, self._scope, track.chain)

@@ -1,21 +1,21 @@
 """Stand in for a model's `generate` and `forward`, and put them back."""
 
 import functools
-import math
 import threading
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NoReturn, Self
 
 import torch
 
 from kvcache.cache import Cache
 from kvcache.errors import InvalidInputError, UnsupportedError
-from kvcache.hf import call
-from kvcache.hf.batch import Batch, Row
+from kvcache.hf import call, outputs
+from kvcache.hf.batch import Batch
 from kvcache.hf.identity import Identity
-from kvcache.hf.passes import Outputs, Passes
-from kvcache.layers import Attention, Layer, Recurrent
+from kvcache.hf.limits import limits
+from kvcache.hf.passes import Passes
 from kvcache.settings import Settings
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
@@ -27,14 +27,10 @@ class Attachment:
     def __init__(self, model: Any, cache: Cache, settings: Mapping[str, Any]) -> None:
         if not settings.get("tensors", True):
             raise InvalidInputError("a model needs its keys and values; leave tensors=False out")
-        self._model, self._stock_generate = model, model.generate
+        self._model, self._cache, self._stock_generate = model, cache, model.generate
         self._passes, self._identity = Passes(model, model.forward, cache), Identity(model)
-        self._piece = int(settings.get("max_batch", Settings.max_batch))
-        self._gaps = not any(map(_forgets, cache.layers))
-        self._rewind = math.inf if self._gaps else settings.get("rewind", Settings.rewind)
-        if any(isinstance(layer, Recurrent) for layer in cache.layers):
-            self._rewind = 0
-        self._longest = _steady_length(model.config.get_text_config(decoder=True))
+        self._config = model.config.get_text_config(decoder=True)
+        self._limits = limits(self._config, cache.layers, Settings(cache.capacity, **settings))
         self._turn = threading.RLock()
         self._live: list[Batch] = []
         self._generating = 0
@@ -46,13 +42,14 @@ class Attachment:
     def __enter__(self) -> Self:
         stand_ins = {
             "generate": self._generate,
-            "forward": self._forward,
+            "forward": torch.compiler.disable(self._forward),
             "_prepare_cache_for_generation": self._prepare_cache,
         }
         own = vars(self._model)
         self._replaced = {name: own.get(name) for name in stand_ins}
         for name, method in stand_ins.items():  # transformers reads the signatures
             own[name] = functools.wraps(getattr(self._model, name))(functools.partial(method))
+        vars(self._cache)["clear"] = self._clear
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -61,10 +58,17 @@ class Attachment:
                 vars(self._model).pop(name, None)
                 if before is not None:
                     vars(self._model)[name] = before
+            del vars(self._cache)["clear"]
             self._park_all_but([])
 
     def __reduce__(self) -> NoReturn:
         raise UnsupportedError("an attached model cannot be copied; do that outside attach()")
+
+    def _clear(self) -> None:
+        """The last plain call's sequences are still live, and their rows must go too."""
+        with self._turn:
+            self._park_all_but([])
+            Cache.clear(self._cache)
 
     def _generate(self, *arguments: Any, **options: Any) -> Any:
         if options.get("cache_implementation") == "paged":
@@ -96,8 +100,8 @@ class Attachment:
                 stacklevel=2,
             )
         if config.use_cache and model_kwargs.get("cache") is None:
-            piece = min(config.prefill_chunk_size or self._piece, self._piece)
-            model_kwargs["cache"] = Batch(self, piece, self._rewind)
+            piece = min(config.prefill_chunk_size or self._limits.piece, self._limits.piece)
+            model_kwargs["cache"] = Batch(self, replace(self._limits, piece=piece))
         config.prefill_chunk_size = None  # only a prompt that arrives whole can be matched
 
     def _forward(self, *positional: Any, **arguments: Any) -> Any:
@@ -106,10 +110,11 @@ class Attachment:
             batch = self._given_batch(arguments)
             call.require_understood(self._model, arguments)
             kept = batch is not None or self._setting(arguments, "use_cache")
-            batch = Batch(self, self._piece, self._rewind) if batch is None else batch
+            batch = Batch(self, self._limits) if batch is None else batch
             self._wake(batch)
             try:
-                fields = self._extend(batch, arguments)
+                hidden = self._setting(arguments, "output_hidden_states")
+                fields = outputs.extend(batch, self._passes, arguments, hidden)
             finally:
                 if not kept:
                     self._park_all_but([each for each in self._live if each is not batch])
@@ -132,61 +137,21 @@ class Attachment:
         if batch not in self._live:
             self._live.append(batch)
 
-    @torch.no_grad()  # type: ignore[untyped-decorator]
-    def _extend(self, batch: Batch, arguments: dict[str, Any]) -> dict[str, Any]:
-        hidden, keep = (
-            self._setting(arguments, "output_hidden_states"),
-            arguments.get("logits_to_keep"),
-        )
-        picked = keep if isinstance(keep, torch.Tensor) else slice(-(keep or 0), None)
-        keep = 0 if hidden or isinstance(keep, torch.Tensor) else keep or 0
-        lines = call.lines(arguments, batch.width, keep, self._gaps)
-        rows = batch.rows if batch.width else [Row() for _ in lines]
-        self._check(rows, lines)
-        batch.rows, before = rows, [len(row.tokens) for row in rows]
-        for row, line in zip(rows, lines, strict=True):
-            row.origin = row.origin if row.tokens else line.position
-            row.tokens += line.tokens
-        wanted = {row: line.wanted for row, line in zip(rows, lines, strict=True) if line.wanted}
-        try:
-            results = self._passes.run(batch, wanted, hidden)
-        except BaseException:
-            batch.park()
-            for row, length in zip(rows, before, strict=True):
-                row.keep(length)
-            raise
-        width = arguments["input_ids"].shape[1]
-        batch.width += width
-        logits, *states = _padded([results.get(row, []) for row in rows], lines, width, keep)
-        return {"logits": logits[:, picked], "hidden_states": tuple(states) or None}
-
-    def _check(self, rows: list[Row], lines: list[call.Line]) -> None:
-        if len(rows) != len(lines):
-            raise InvalidInputError(f"the cache has {len(rows)} rows, and input_ids {len(lines)}")
-        if not any(line.tokens for line in lines):
-            raise InvalidInputError("the attention_mask hides every token")
-        for row, line in zip(rows, lines, strict=True):
-            if row.tokens and line.tokens and line.position != row.origin + len(row.tokens):
-                raise UnsupportedError("position_ids must rise by one from each token to the next")
-            if line.position + len(line.tokens) > self._longest:
-                raise UnsupportedError(
-                    f"past {self._longest:,} tokens this model's RoPE changes with the length of "
-                    "the text, so cached keys would not be a cold run's"
-                )
-
     def _given_batch(self, arguments: dict[str, Any]) -> Batch | None:
         """The caller's cache, which is left in `arguments` under its present name."""
         given = [each for name in _CACHE_NAMES if (each := arguments.pop(name, None)) is not None]
         if not given:
             return None
-        if not isinstance(batch := given[0], Batch) or batch.owner is not self:
+        if not isinstance(batch := given[0], Batch):
             raise _other_cache(f"the {type(batch).__name__} that was passed as cache=")
+        if batch.owner is not self:
+            raise InvalidInputError("cache= comes from another attach(); send the whole text again")
         arguments["cache"] = batch
         return batch
 
     def _setting(self, arguments: dict[str, Any], name: str) -> bool:
-        given, config = arguments.get(name), self._model.config.get_text_config(decoder=True)
-        return bool(getattr(config, name, True) if given is None else given)
+        given = arguments.get(name)
+        return bool(getattr(self._config, name, True) if given is None else given)
 
     def _park_all_but(self, spared: list[Batch]) -> None:
         for batch in [each for each in self._live if each not in spared]:
@@ -196,33 +161,3 @@ class Attachment:
 
 def _other_cache(what: str) -> UnsupportedError:
     return UnsupportedError(f"{what} would replace the attached cache; leave it out")
-
-
-def _forgets(layer: Layer) -> bool:
-    if isinstance(layer, Attention):
-        return bool(layer.window or layer.chunk)
-    return isinstance(layer, Recurrent)
-
-
-def _steady_length(config: Any) -> float:
-    """Up to which length a key does not depend on how long the text is."""
-    ropes = getattr(config, "rope_parameters", None) or {}
-    lengths = [math.inf]
-    for rope in [ropes, *(each for each in ropes.values() if isinstance(each, Mapping))]:
-        if rope.get("rope_type") == "longrope":
-            lengths.append(rope["original_max_position_embeddings"])
-        elif "dynamic" in rope.get("rope_type", ""):
-            lengths.append(config.max_position_embeddings)
-    return min(lengths)
-
-
-def _padded(results: list[list[Outputs]], lines: list[call.Line], width: int, keep: int) -> Outputs:
-    """Each output as [rows, the last `keep` columns, …], with zeros where there was padding."""
-    first = width - min(keep or width, width)
-    sample = next(pieces[0] for pieces in results if pieces)
-    outputs = [each.new_zeros(len(lines), width - first, *each.shape[1:]) for each in sample]
-    for at, (pieces, line) in enumerate(zip(results, lines, strict=True)):
-        columns = line.columns[len(line.columns) - line.wanted :] - first
-        for output, parts in zip(outputs, zip(*pieces, strict=True), strict=False):
-            output[at, columns] = torch.cat(parts)
-    return outputs

@@ -9,9 +9,12 @@ import copy
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
+import numpy as np
 import transformers
 
+from kvcache.arrays import Mask
 from kvcache.errors import InvalidInputError, RewindError
+from kvcache.hf.limits import Limits
 from kvcache.sequence import Sequence
 
 
@@ -30,7 +33,7 @@ class Row:
         seq = None if self.seq is None else self.seq.fork()
         return replace(self, tokens=self.tokens.copy(), seq=seq, pin=None)
 
-    def keep(self, length: int, rewind: float = 0) -> None:
+    def cut(self, length: int, rewind: float = 0) -> None:
         """Further back than `rewind`, go to the pin, whatever earlier calls may have left nearer.
 
         So a resend does the same arithmetic.
@@ -52,27 +55,26 @@ class Row:
 
 
 class Batch(transformers.Cache):  # type: ignore[misc]
-    def __init__(self, owner: object, piece: int, rewind: float) -> None:
+    def __init__(self, owner: object, limits: Limits) -> None:
         super().__init__(layers=[])
-        self.owner = owner
-        self.piece = piece  # the most tokens in one pass
-        self.rewind = rewind  # how far back every layer can go
+        self.owner, self.limits = owner, limits
         self.rows: list[Row] = []
-        self.width = 0  # columns so far, padding included
+        self.real: Mask = np.ones((0, 0), np.bool_)  # [rows, columns]; false where padding was
         self.adapter: bytes | None = None  # under which its sequences began
         self.drafting = False
 
     def park(self) -> None:
-        """Release the sequences. One checkpoint for each prompt is enough."""
-        seen = set()
+        """Release the sequences. An answer gets a checkpoint unless that would cost a prompt's."""
+        unseen = {row.prompt for row in self.rows}
+        roomy = len(unseen) <= self.limits.prompts
         for row in self.rows:
-            row.release(keep=row.prompt not in seen)
-            seen.add(row.prompt)
+            row.release(keep=roomy and row.prompt in unseen)
+            unseen.discard(row.prompt)
 
     # What transformers calls
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        return self.width
+        return int(self.real.shape[1])
 
     def reorder_cache(self, beam_idx: Any) -> None:
         chosen = [self.rows[index] for index in beam_idx.tolist()]
@@ -80,26 +82,25 @@ class Batch(transformers.Cache):  # type: ignore[misc]
             if row not in chosen:
                 row.release(keep=False)
         self.rows = [row.fork() if row in chosen[:at] else row for at, row in enumerate(chosen)]
+        self.real = self.real[beam_idx.tolist()]
 
     batch_select_indices = reorder_cache
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self.rows = [row.fork() if n else row for row in self.rows for n in range(repeats)]
+        self.reorder_cache(np.arange(len(self.rows)).repeat(repeats))
 
     def activate_past_recording(self, **options: Any) -> None:
         self.drafting = True
 
     def crop(self, tokens_to_remove: int) -> None:
         """Drop `-n` columns; or, as older callers mean by a positive number, keep `n`."""
-        n = int(tokens_to_remove)
-        dropped = min(-n, self.width) if n <= 0 else max(self.width - n, 0)
-        self.width -= dropped
-        for row in self.rows:
-            row.keep(max(len(row.tokens) - dropped, 0), self.rewind)
+        self.real = self.real[:, : int(tokens_to_remove) or None]
+        for row, real in zip(self.rows, self.real, strict=False):
+            row.cut(int(real.sum()), self.limits.rewind)
 
     def reset(self) -> None:
         self.park()
-        self.rows, self.width = [], 0
+        self.rows, self.real = [], self.real[:0, :0]
 
     def update(self, *arguments: Any, **options: Any) -> NoReturn:
         raise InvalidInputError("this cache works only with its own model, inside its attach()")
@@ -112,4 +113,4 @@ class Batch(transformers.Cache):  # type: ignore[misc]
         return twin
 
     def __repr__(self) -> str:
-        return f"<kvcache batch of {len(self.rows)} rows and {self.width:,} columns>"
+        return f"<kvcache batch of {len(self.rows)} rows and {self.get_seq_length():,} columns>"

@@ -6,8 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from kvcache.arrays import Ints
+from kvcache.arrays import Ints, Mask
 from kvcache.errors import InvalidInputError, UnsupportedError
+from kvcache.hf.limits import Limits
+
+JUMPS = "position_ids must rise by one from each token to the next"
 
 _UNDERSTOOD = {
     *("input_ids", "attention_mask", "position_ids", "labels", "cache", "use_cache"),
@@ -66,31 +69,48 @@ def require_understood(model: Any, arguments: dict[str, Any]) -> None:
         )
 
 
-def lines(arguments: dict[str, Any], past: int, keep: int, gaps: bool) -> list[Line]:
-    """The rows of a call that follows `past` columns, and wants its last `keep` (0 for all).
+def padding(arguments: dict[str, Any], earlier: Mask, limits: Limits) -> Mask:
+    """[rows, earlier and new columns], true at each real token.
 
-    With `gaps`, padding may lie between a row's tokens. That is exact only in full attention:
-    transformers lets such padding fill a window, and runs it through a recurrent state.
+    Padding between a row's tokens is exact only if all layers are full: transformers lets it
+    fill a window, and runs it through a recurrent state.
     """
-    ids = arguments.get("input_ids")
+    ids, past = arguments.get("input_ids"), earlier.shape[1]
     if not isinstance(ids, torch.Tensor) or ids.ndim != 2 or not ids.numel():
         raise InvalidInputError("input_ids must be a tensor of [rows, tokens], and not empty")
-    count, width = ids.shape
-    real = _real(arguments.get("attention_mask"), count, past + width)
-    if not gaps and (np.diff(real.astype(np.int8), prepend=0).clip(0).sum(1) > 1).any():
+    if past and len(ids) != len(earlier):
+        raise InvalidInputError(f"the cache has {len(earlier)} rows, and input_ids {len(ids)}")
+    real = _real(arguments.get("attention_mask"), len(ids), past + ids.shape[1])
+    if past and not limits.attends:
+        real[:, :past] = earlier
+    if past and not np.array_equal(real[:, :past], earlier):
+        raise UnsupportedError("attention_mask must mark earlier tokens as it did when they came")
+    if not limits.all_full and (np.diff(real.astype(np.int8), prepend=0).clip(0).sum(1) > 1).any():
         raise UnsupportedError(
             "the attention_mask has padding between tokens, which window and recurrent layers "
             "cannot skip; pad on the left"
         )
-    if keep and not real[:, -1].all():
+    labels = arguments.get("labels")
+    if labels is not None and ((labels[:, 1:].numpy() != -100) & ~real[:, past:-1]).any():
+        raise UnsupportedError(
+            "a label follows padding, which has no logits; set the labels there to -100"
+        )
+    return real
+
+
+def lines(arguments: dict[str, Any], real: Mask, last: int) -> list[Line]:
+    """The rows of a call that wants the outputs of its `last` columns, or with 0 of all."""
+    ids = arguments["input_ids"]
+    (count, width), past = ids.shape, real.shape[1] - ids.shape[1]
+    if last and not real[:, -1].all():
         raise UnsupportedError("a row ends in padding, so it has no next token; pad on the left")
     positions = _positions(arguments.get("position_ids"), count, width, past)
     found = []
     for tokens, own, placed in zip(ids.numpy(), real[:, past:], positions, strict=True):
         columns = own.nonzero()[0]
         if (np.diff(placed[columns]) != 1).any():
-            raise UnsupportedError("position_ids must rise by one from each token to the next")
-        wanted = np.count_nonzero(own[-keep:])
+            raise UnsupportedError(JUMPS)
+        wanted = np.count_nonzero(own[-last:])
         found.append(
             Line(tokens[columns].tolist(), columns, int(placed[own.argmax()]), int(wanted))
         )
@@ -106,7 +126,7 @@ def _says_nothing(model: Any, name: str, value: Any) -> bool:
     return marks_media and not value.any()
 
 
-def _real(mask: Any, count: int, width: int) -> Any:
+def _real(mask: Any, count: int, width: int) -> Mask:
     if mask is None:
         return np.ones((count, width), np.bool_)
     if not isinstance(mask, torch.Tensor) or mask.ndim != 2:
@@ -118,7 +138,7 @@ def _real(mask: Any, count: int, width: int) -> Any:
             f"attention_mask must cover earlier and new tokens, as [{count}, {width}], "
             f"not {list(mask.shape)}"
         )
-    return mask.bool().numpy()
+    return np.array(mask.bool().numpy())
 
 
 def _positions(given: Any, count: int, width: int, past: int) -> Ints:

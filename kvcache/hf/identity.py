@@ -3,9 +3,12 @@
 import hashlib
 import json
 import os
+import warnings
 from typing import Any
 
 import torch
+
+from kvcache.errors import UnsupportedError
 
 _SAMPLES = 61
 _ADAPTER_SETTINGS = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
@@ -30,13 +33,14 @@ class Identity:
         if tuned := [module for module in inner if hasattr(module, "merged_adapters")]:  # PEFT's
             parts.append(weights[0])
             parts += [getattr(each, name, None) for each in tuned for name in _ADAPTER_SETTINGS]
-        if hooks := [number for module in inner for number in _hooks(module)]:
+        if hooks := _hooks(inner):
             parts += [self._private, hooks]
         return hashlib.sha256(repr(parts).encode()).digest() if parts else None
 
     def _weights(self) -> tuple[bytes, list[int]]:
-        """A sample of each weight, and torch's count of its changes, which misses `.data`."""
-        digest, changes = hashlib.sha256(), []
+        """Each module's kind and a sample of each weight; and torch's counts of their changes."""
+        kinds = (type(module).__name__ for module in self._model.modules())
+        digest, changes = hashlib.sha256(" ".join(kinds).encode()), []
         for name, weight in self._model.named_parameters():
             flat = weight.detach().reshape(-1)
             digest.update(name.encode() + _bytes(flat[:: len(flat) // _SAMPLES | 1]).tobytes())
@@ -56,14 +60,26 @@ def model_id(model: Any) -> str:
     return f"transformers:{digest.hexdigest()}"
 
 
-def _hooks(module: Any) -> list[int]:
-    """A hook may steer the model. Those of transformers itself only record."""
-    hooks = module._forward_pre_hooks | module._forward_hooks
-    return [
-        number
-        for number, hook in hooks.items()
-        if not getattr(hook, "__module__", "").startswith("transformers.")
-    ]
+def _hooks(modules: list[Any]) -> list[int]:
+    """The numbers of the hooks that may steer the model. Those of transformers only record."""
+    everywhere = torch.nn.modules.module
+    hooks = everywhere._global_forward_pre_hooks | everywhere._global_forward_hooks
+    for module in modules:
+        hooks |= module._forward_pre_hooks | module._forward_hooks
+    homes = {n: getattr(getattr(h, "func", h), "__module__", None) or "" for n, h in hooks.items()}
+    if any(home.startswith("peft.") for home in homes.values()):
+        raise UnsupportedError(
+            "adapter_names and activated LoRA change the adapter within a call, which is not "
+            "supported; use set_adapter() for the whole call"
+        )
+    foreign = [number for number, home in homes.items() if not home.startswith("transformers.")]
+    if foreign:
+        warnings.warn(
+            "forward hooks see a prompt in pieces, without padding or reused tokens; one that "
+            "acts on a token by its place in the call will not give the stock result",
+            stacklevel=2,
+        )
+    return foreign
 
 
 def _bytes(tensor: Any) -> Any:

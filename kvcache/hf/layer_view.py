@@ -153,13 +153,15 @@ def _attention(
     dropout: float = 0.0,
     **others: Any,
 ) -> tuple[Any, None]:
+    if (view := current.get(None)) is None:
+        raise UnsupportedError("part of an attached model was called while another thread ran it")
     if dropout:
         raise UnsupportedError("a layer is in training mode, with dropout; call model.eval()")
     for name, given in others.items():
         if name not in _HARMLESS and given is not None and given is not False:
             raise UnsupportedError(f"the model's attention takes {name}, and the cache's does not")
     sinks = None if s_aux is None else s_aux.detach().float().numpy()
-    return current.get().attend(query, key, value, attention_mask, scaling, softcap, sinks), None
+    return view.attend(query, key, value, attention_mask, scaling, softcap, sinks), None
 
 
 def _mask(**arguments: Any) -> Any:

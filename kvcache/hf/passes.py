@@ -2,13 +2,14 @@
 
 No pass has padding. Each row first catches up alone, from the longest prefix that is cached, to
 the first token whose output is wanted. Then rows with as many tokens left go through together.
-A prompt's last token therefore runs alike cold and warm, and a resend gives the same bits.
+A prompt's last token therefore runs alike cold and warm, and gives the same bits on the same rows.
 """
 
 import contextlib
 import inspect
 import itertools
 import logging
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
@@ -22,6 +23,7 @@ from kvcache.hf.layer_view import IMPLEMENTATION, LayerView, UnevenRows, current
 from kvcache.sequence import Sequence
 
 _log = logging.getLogger("kvcache.hf")
+_SWITCH = threading.RLock()  # for the configs, which several attached models may share
 
 Outputs = list[Any]
 """The logits of some tokens of one row, and then their hidden states if those were asked for."""
@@ -45,7 +47,7 @@ class Passes:
             if row.seq is None:
                 self._begin(batch, row, start, begun)
             while (left := start - len(_seq(row))) > 0:
-                self._step([row], min(left, batch.piece))
+                self._step([row], min(left, batch.limits.piece))
             if batch.drafting:  # with no pin, a rejected draft is recomputed from further back
                 with contextlib.suppress(CacheFullError):
                     _seq(row).checkpoint()
@@ -53,7 +55,7 @@ class Passes:
 
         results: dict[Row, list[Outputs]] = {row: [] for row in wanted}
         while waiting := [row for row in wanted if len(_seq(row)) < len(row.tokens)]:
-            rows, width = self._next_group(waiting, batch.piece)
+            rows, width = self._next_group(waiting, batch.limits.piece)
             try:
                 outputs = self._step(rows, width, keep=width, hidden=hidden)
             except UnevenRows:
@@ -73,7 +75,7 @@ class Passes:
         row.seq, row.prompt = self._cache.begin(prompt, salt=salt, adapter=batch.adapter), object()
         _log.info("%s", row.seq.reuse)
         while len(row.seq) < start:
-            self._step([row], len(next(row.seq.chunks(batch.piece))))
+            self._step([row], len(next(row.seq.chunks(batch.limits.piece))))
         begun.append(row)
 
     def _next_group(self, waiting: list[Row], piece: int) -> tuple[list[Row], int]:
@@ -92,7 +94,7 @@ class Passes:
         optional = {"position_ids": firsts + torch.arange(width), "logits_to_keep": keep}
         with self._cache.step(new) as step:
             view = LayerView(self._cache.layers, step, list(new), self.dtype)
-            with self._attending_on(view):
+            with _SWITCH, torch.no_grad(), self._attending_on(view):
                 out = self._forward(
                     input_ids=torch.tensor(list(new.values())),
                     cache=view,
@@ -107,7 +109,7 @@ class Passes:
 
     @contextlib.contextmanager
     def _attending_on(self, view: LayerView) -> Iterator[None]:
-        """Only for the length of a pass, since other models may share these configs."""
+        """Only for the length of a pass, so that nothing else finds the model changed."""
         stock = [(config, config._attn_implementation) for config in self._configs.values()]
         token = current.set(view)
         try:

@@ -25,6 +25,8 @@ def language_model(given: Any) -> Any:
             f"attach takes a transformers model, not a {type(given).__name__}; "
             "for a pipeline, give its .model"
         )
+    if any(each.is_prompt_learning for each in getattr(given, "peft_config", {}).values()):
+        raise UnsupportedError("prompt and prefix tuning add rows that no token ids name")
     name = type(model).__name__
     if model.config.is_encoder_decoder or getattr(model.config, "add_cross_attention", False):
         raise UnsupportedError(f"{name} is an encoder-decoder, and the cache serves only decoders")

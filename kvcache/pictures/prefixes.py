@@ -55,10 +55,13 @@ def tree(manager: Manager) -> Iterator[Line]:
         if len(remark) > (room := max(WIDTH - len(head + tokens), 0)):
             remark = f"{remark[: room - 3]}..)" * (room > 8)
         yield [Ink(head), Ink(tokens, Shade.CACHED), Ink(remark)]
-        stack += _below(node, (lead + ("   " if is_last else "|  "))[: 2 + 3 * _DEEPEST])
+        below = lead + ("   " if is_last else "|  ")
+        if len(below) <= 2 + 3 * _DEEPEST:
+            stack += _below(node, below)
+        elif node.children:
+            yield [Ink(f"{below}.. and deeper")]
     if stack:
-        more = sum(1 for _ in manager.retention.tree.nodes()) - 1 - _MOST_LINES
-        yield from words(f"and {more:,} more branches", 2)
+        yield from words(".. and more", 2)
 
 
 def _below(node: Node, lead: str) -> list[tuple[Node, str, bool]]:

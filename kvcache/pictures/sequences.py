@@ -71,12 +71,13 @@ def _masks(manager: Manager, track: Track) -> Iterator[Line]:
     if positions[-1] > 999:  # wider numbers would not fit in one band
         shown, positions = shown[-5:], positions[-5:]
     for rule in rules:
-        part = f", the last {len(shown)} tokens" * (len(shown) < track.length)
-        yield from words(f"{track.name}, {rule_name(rule)}{part}", 2)
         seen = [
             range(rule.first(track.runs, index, position), index + 1)
             for index, position in zip(shown, positions, strict=True)
         ]
+        oldest = track.runs.position(seen[-1].start)
+        part = f"; the last token sees back to position {oldest:,}" * (len(shown) < track.length)
+        yield from words(f"{track.name}, {rule_name(rule)}{part}", 2)
         columns = [
             [Ink(str(position)), *(_SEEN if key in each else _HIDDEN for each in seen)]
             for key, position in zip(shown, positions, strict=True)

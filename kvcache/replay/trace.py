@@ -23,6 +23,9 @@ MOONCAKE_BLOCK = 512
 
 _TOKEN_FIELDS = ("tokens", "input_ids", "token_ids", "prompt_token_ids", "prompt")
 _BARE = re.compile(r"\d+(?:(?:\s*,\s*|\s+)\d+)*\s*,?", re.ASCII)
+_JSON = json.JSONDecoder(  # a data frame writes 512 as 512.0
+    parse_float=lambda text: int(float(text)) if float(text).is_integer() else float(text)
+)
 
 
 class Request(NamedTuple):
@@ -84,7 +87,9 @@ def _open(name: str) -> BinaryIO:
 def _request(line: str, numbers: dict[object, int]) -> tuple[Request, int]:
     try:
         value = (
-            list(map(int, re.findall(r"\d+", line))) if _BARE.fullmatch(line) else json.loads(line)
+            list(map(int, re.findall(r"\d+", line)))
+            if _BARE.fullmatch(line)
+            else _JSON.decode(line)
         )
     except (ValueError, RecursionError):
         raise InvalidInputError(

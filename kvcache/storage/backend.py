@@ -16,6 +16,9 @@ class Backend(Protocol):
 
     def get(self, key: str) -> bytes | None: ...
 
+    def make_room(self, nbytes: int) -> bool:
+        """Evict, if need be, before writing that much. Now and then this takes long."""
+
     def put(self, items: Mapping[str, bytes]) -> None:
         """Each value appears whole, or not at all."""
 

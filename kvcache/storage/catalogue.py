@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from kvcache.arrays import Array
+from kvcache.arrays import Array, Mask
 from kvcache.prefix.chain import Chain
 from kvcache.storage.record import Record
 from kvcache.storage.store import Entry, Store
@@ -45,11 +45,14 @@ class Catalogue:
         lengths = {*self._edges(start, stop), stop, *(n for n in exact if start < n < stop)}
         return self._entry(PIECE, start, stop, self._links(PIECE, lengths), rows)
 
-    def checkpoint(self, length: int, serves: Callable[[int], bool], rows: Rows) -> Entry:
-        links = self._links(CHECKPOINT, {*filter(serves, self._edges(0, length)), length})
-        if length > self._block:
-            links.append(self._key("flag", (length - 1) // self._block * self._block))
-        return self._entry(CHECKPOINT, 0, length, links, rows)
+    def checkpoint(self, served: Mask, rows: Rows) -> Entry:
+        """`served` says, for each length up to its own, whether it can resume there."""
+        length = len(served) - 1
+        ends = {first_served(served), length}
+        links = self._links(CHECKPOINT, {*filter(served.item, self._edges(0, length)), *ends})
+        blocks = {(end - 1) // self._block * self._block for end in ends} - {0}
+        flags = [self._key("flag", start) for start in sorted(blocks)]
+        return self._entry(CHECKPOINT, 0, length, links + flags, rows)
 
     # Reading
 
@@ -134,6 +137,11 @@ class Catalogue:
         for at in range(0, len(lengths), _KEYS_AT_ONCE):
             some = lengths[at : at + _KEYS_AT_ONCE]
             yield from zip(some, self._store.has([self._key(role, n) for n in some]), strict=True)
+
+
+def first_served(served: Mask) -> int:
+    """Where the unbroken stretch of lengths that a checkpoint serves begins; at least 1."""
+    return int(np.flatnonzero(~served).max(initial=0)) + 1
 
 
 def scope_of(signature: dict[str, Any], whole_layers: list[int], block_size: int) -> bytes:

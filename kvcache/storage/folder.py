@@ -43,12 +43,14 @@ class Folder:
         except FileNotFoundError:
             return None
 
-    def put(self, items: Mapping[str, bytes]) -> None:
+    def make_room(self, nbytes: int) -> bool:
         self._make()
-        size = sum(map(footprint, map(len, items.values())))
-        if size > self._room:
-            self._evict(size)
-        self._room -= size
+        if nbytes > self._room:
+            self._evict(nbytes)
+        return True
+
+    def put(self, items: Mapping[str, bytes]) -> None:
+        self._room -= sum(map(footprint, map(len, items.values())))
         for key, data in items.items():
             disk.write(self._path / key, data)
         self.touch(list(items))
@@ -92,6 +94,11 @@ class Folder:
             self.delete(key)
             total -= size
         self._room = room
+
+
+def entry_footprint(nbytes: int, links: int) -> int:
+    """At most what a record with that many bytes of tensors takes, with its header and links."""
+    return footprint(nbytes + nbytes // 64) + footprint(1) * (2 + links)
 
 
 def footprint(size: int) -> int:

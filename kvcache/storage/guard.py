@@ -4,6 +4,7 @@ Whatever goes wrong is a miss, a warning in the log and one more in `errors`.
 """
 
 import concurrent.futures
+import contextlib
 import logging
 import threading
 import time
@@ -14,6 +15,7 @@ _log = logging.getLogger("kvcache.store")
 _T = TypeVar("_T")
 
 _SLOWEST = 20e6  # bytes a second: a transfer earns time at this rate
+_GLANCE = 0.05
 _LONGEST_REST = 16  # in timeouts
 
 
@@ -34,15 +36,7 @@ class Guard:
         if time.monotonic() < self._resting_until:
             self.fault("it was too slow just now, and is not asked")
             return None
-        result: concurrent.futures.Future[_T] = concurrent.futures.Future()
-
-        def run() -> None:
-            try:
-                result.set_result(function(*arguments))
-            except Exception as error:
-                result.set_exception(error)
-
-        start_thread(run, daemon=True)
+        result = _started(function, *arguments)
         if not concurrent.futures.wait([result], deadline - time.monotonic()).done:
             self._resting_until = time.monotonic() + self._rest
             self._rest = min(2 * self._rest, _LONGEST_REST * self.timeout)
@@ -52,6 +46,13 @@ class Guard:
         else:
             self._rest = self.timeout
             return result.result()
+        return None
+
+    def glance(self, function: Callable[..., _T], *arguments: Any) -> _T | None:
+        """For an answer that would be nice to have: None, and no fault, unless it comes at once."""
+        if time.monotonic() >= self._resting_until:
+            with contextlib.suppress(Exception):
+                return _started(function, *arguments).result(min(_GLANCE, self.timeout))
         return None
 
     def fault(self, what: str) -> None:
@@ -70,3 +71,17 @@ def start_thread(work: Callable[[], None], daemon: bool) -> None:
         threading.Thread(target=work, name="kvcache-store", daemon=daemon).start()
     except RuntimeError:  # Python is shutting down
         work()
+
+
+def _started(function: Callable[..., _T], *arguments: Any) -> concurrent.futures.Future[_T]:
+    """On a thread that can be left behind."""
+    result: concurrent.futures.Future[_T] = concurrent.futures.Future()
+
+    def run() -> None:
+        try:
+            result.set_result(function(*arguments))
+        except Exception as error:
+            result.set_exception(error)
+
+    start_thread(run, daemon=True)
+    return result

@@ -44,6 +44,9 @@ class Redis:
         data: bytes | None = self._client.get(_PREFIX + key)
         return data
 
+    def make_room(self, nbytes: int) -> bool:
+        return True
+
     def put(self, items: Mapping[str, bytes]) -> None:
         pipeline = self._client.pipeline(transaction=False)
         for key, data in items.items():

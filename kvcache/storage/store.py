@@ -1,6 +1,6 @@
 """Records under keys, in a folder or in Redis. Once it is open, no method raises or waits long."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from kvcache.errors import CorruptDataError, InvalidInputError, KVCacheError
@@ -73,14 +73,15 @@ class Store:
         for key in set(keys):
             self.guard.call(self._deadline, self._backend.delete, key)
 
-    def put(self, entries: Iterable[Entry]) -> None:
+    def put(self, entries: list[Entry]) -> None:
         """Queue the entries of one prefix, each of which is of use only with those before it."""
         deadline, total, queued = self.guard.start(), 0, []
+        self._verify([entry.key for entry in entries])
         for entry in entries:
             size = self._known.get(entry.key)
             saved = entry.build() if size is None else None
             size = saved.nbytes if saved else size or 0
-            total += folder.footprint(size) + folder.footprint(1) * (1 + len(entry.links))
+            total += folder.entry_footprint(size, len(entry.links))
             if total > self._backend.limit * 7 / 8:  # any more would evict its own beginning
                 self.guard.fault("a prefix is too long for store_limit, so its end is left out")
                 break
@@ -100,6 +101,14 @@ class Store:
         self.flush()
         self._backend.close()
 
+    def _verify(self, keys: list[str]) -> None:
+        """Forget those that have gone since, while their rows can still be copied."""
+        keys = [key for key in keys if key in self._known and key not in self._writer.waiting]
+        found = self.guard.glance(self._backend.has, keys) if keys else None
+        for key, there in zip(keys, found or (), strict=False):
+            if not there:
+                self._forget(key)
+
     def _read(self, key: str, nbytes: int) -> bytes | None:
         """Empty if the key is not there; None if the backend failed."""
         deadline = self._deadline + transfer_time(nbytes)
@@ -112,8 +121,8 @@ class Store:
             self._known = {}  # which costs only some needless writes
         self._known[key] = size
 
-    def _forget(self, key: str) -> None:
-        self._known.pop(key, None)
+    def _forget(self, key: str) -> bool:
+        return self._known.pop(key, None) is not None
 
 
 def _backend(settings: Settings) -> Backend:

@@ -10,9 +10,12 @@ from dataclasses import dataclass
 
 from kvcache.storage import record
 from kvcache.storage.backend import Backend
+from kvcache.storage.folder import entry_footprint
 from kvcache.storage.guard import Guard, start_thread, transfer_time
 
 QUEUE_BYTES = 512 << 20
+
+_TIDYING = 30  # timeouts, since listing a folder of millions of files is slow
 
 
 @dataclass(frozen=True)
@@ -30,9 +33,9 @@ class Job:
 
 
 class Writer:
-    """`lost` is told each key that turned out not to be stored."""
+    """`lost` is told each key that turns out not to be stored, and says whether that is news."""
 
-    def __init__(self, backend: Backend, guard: Guard, lost: Callable[[str], object]) -> None:
+    def __init__(self, backend: Backend, guard: Guard, lost: Callable[[str], bool]) -> None:
         self._backend, self._guard, self._lost = backend, guard, lost
         self.reset()
         _WRITERS.add(self)
@@ -69,9 +72,9 @@ class Writer:
         more = True
         while more:
             job = self._jobs[0]
-            deadline = time.monotonic() + self._guard.timeout + transfer_time(job.nbytes)
-            if not self._guard.call(deadline, self._write, job):
-                self._lost(job.key)
+            stored = self._attempt(job)
+            if not stored and self._lost(job.key) and stored is False:
+                self._guard.fault("an entry has vanished or was evicted")
             with self._changed:
                 for key in job.key, *job.links:
                     if job.saved and self.waiting.get(key) is job.saved:
@@ -79,6 +82,16 @@ class Writer:
                 self._nbytes -= self._jobs.popleft().nbytes
                 more = bool(self._jobs)
                 self._changed.notify_all()
+
+    def _attempt(self, job: Job) -> bool | None:
+        """Whether the entry is stored; None if the backend failed."""
+        guard, size = self._guard, entry_footprint(job.nbytes if job.saved else 0, len(job.links))
+        if not guard.call(
+            time.monotonic() + _TIDYING * guard.timeout, self._backend.make_room, size
+        ):
+            return None
+        deadline = time.monotonic() + guard.timeout + transfer_time(job.nbytes)
+        return guard.call(deadline, self._write, job)
 
     def _write(self, job: Job) -> bool:
         """Links come after their record and are evicted before it, so they seldom dangle."""

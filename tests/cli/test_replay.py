@@ -28,7 +28,7 @@ def totals(out):
     "data",
     [
         MOONCAKE,
-        MOONCAKE.strip(),
+        MOONCAKE.strip().replace("1100", "1100.0"),
         "\ufeff\r\n" + MOONCAKE.replace("\n", "\r\n  \r\n"),
         MOONCAKE.encode("utf-16"),
         gzip.compress(MOONCAKE.encode("utf-8-sig")),
@@ -90,7 +90,7 @@ def test_a_model_a_plot_and_text_within_80_columns(cli, tmp_path, monkeypatch):
     options = "--model", config, "--eviction", "lru", "--eviction", "optimal"
     status, out, _ = cli("replay", trace, *options, "--plot", tmp_path / "hits.svg")
     assert status == 0
-    assert "more --checkpoints would help" in out
+    assert "no checkpoint had the state" in out
     assert "GiB" in out
     assert max(map(len, out.splitlines())) <= 80
     assert "capacity, tokens" in (tmp_path / "hits.svg").read_text()

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 
@@ -171,3 +172,20 @@ def test_two_processes_share_a_store_and_finish_their_writes_unasked(tmp_path):
 def test_a_store_that_cannot_work_is_refused_at_construction(tmp_path, settings, message):
     with pytest.raises(kv.KVCacheError, match=message):
         new(**{"store": tmp_path, "layers": [FULL]} | settings)
+
+
+def test_a_release_writes_again_what_has_gone_since(tmp_path, monkeypatch):
+    monkeypatch.setattr("kvcache.storage.guard._GLANCE", 60)
+    with new(tmp_path / "s") as cache:
+        serve(cache, tokens(600))
+        cache.flush()
+        shutil.rmtree(tmp_path / "s")
+        assert serve(cache, tokens(600)).length == 599
+    assert once(tmp_path / "s", tokens(600)).length == 599
+
+
+def test_a_slow_listing_is_not_a_fault(tmp_path, monkeypatch):
+    stock = os.scandir
+    monkeypatch.setattr(os, "scandir", lambda path: time.sleep(1.5) or stock(path))
+    once(tmp_path, tokens(300), store_timeout=1)
+    assert once(tmp_path, tokens(300)).length == 299

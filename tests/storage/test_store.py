@@ -127,3 +127,16 @@ def test_edited_and_dead_sequences_store_nothing_stale(store):
         prefill(cache, cache.begin(tokens(40, 1))).release(keep=False)
     assert once(store, edited).length == 20
     assert once(store, tokens(40, 1)).length == 0
+
+
+@pytest.mark.parametrize("block", [16, 64])
+def test_a_prompt_whose_last_tokens_changed_resumes_behind_its_window(store, block):
+    layers, settings = [window(32), FULL], {"capacity": 16_384, "block_size": block}
+    once(store, tokens(300), layers, **settings)
+    once(store, [*tokens(300)[:280], *[1001] * 20], layers, **settings)
+    with new(store, layers, **settings) as cache:
+        for length in range(283, 300):
+            with cache.begin(tokens(300)[:length] + [2000] * 30) as seq:
+                assert seq.reuse.length == length
+                seq.release(keep=False)
+            cache.clear()

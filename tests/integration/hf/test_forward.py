@@ -139,3 +139,36 @@ def test_a_vision_model_serves_text_and_refuses_images(family):
         if family == "gemma3":
             with pytest.raises(kv.UnsupportedError, match="images"):
                 generate(model, ids(8), pixel_values=torch.zeros(1, 3, 8, 8))
+
+
+def test_a_crop_goes_by_columns_and_earlier_padding_cannot_change():
+    import torch
+
+    model, text = tiny("llama"), torch.cat([ids(10), ids(10, 1)])
+    mask, stock = torch.ones_like(text), model(text).logits
+    mask[1, 4:] = 0
+    with kv.hf.attach(model, **F32):
+        cache = model(text, attention_mask=mask).cache
+        with pytest.raises(kv.UnsupportedError, match="mark earlier tokens"):
+            model(text[:, :1], cache=cache)
+        cache.crop(-6)
+        assert_close(model(text[:, 4:], cache=cache).logits, stock[:, 4:])
+    with kv.hf.attach(model), pytest.raises(kv.InvalidInputError, match="another attach"):
+        model(text, cache=cache)
+
+
+def test_a_compiled_wrapper_runs_on_the_cache():
+    import torch
+
+    model = tiny("llama")
+    stock, compiled = model(ids(20)).logits, torch.compile(model, backend="eager")
+    with kv.hf.attach(compiled, **F32) as cache:
+        assert_close(compiled(ids(20)).logits, stock)
+        assert cache.stats().pools[0].used == 20
+
+
+def test_float16():
+    model = tiny("gemma3_text").half()
+    stock = generate(model, ids(40), max_new_tokens=1)
+    with kv.hf.attach(model):
+        assert_alike(generate(model, ids(40), max_new_tokens=1), stock, 0.02)

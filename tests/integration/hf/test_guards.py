@@ -1,6 +1,7 @@
 """What cannot be done exactly is refused, and a changed model reuses nothing stale."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,7 @@ from tests.integration.hf.models import (
     tiny,
 )
 
-pytestmark = pytest.mark.integration
+pytestmark = [pytest.mark.integration, pytest.mark.filterwarnings("ignore:forward hooks")]
 
 
 @pytest.mark.parametrize("family", ONE_OF_EACH)
@@ -99,6 +100,7 @@ def test_a_call_that_cannot_be_served_is_refused_by_name():
         "pad on the left": lambda: generate(model, **right),
         "custom attention_mask": lambda: model(ids(4), attention_mask=torch.ones(1, 1, 4, 4)),
         "rise by one": lambda: model(ids(4), position_ids=torch.tensor([[0, 1, 0, 1]])),
+        "follows padding": lambda: torch.no_grad()(model)(**right, labels=right["input_ids"]),
         "cannot serve training": lambda: model(ids(4), labels=ids(4)),
         "cannot be copied": lambda: copy.deepcopy(model),
         "attached already": lambda: kv.hf.attach(model).__enter__(),
@@ -151,7 +153,7 @@ def test_each_adapter_has_its_own_rows():
                     assert_alike(answer(name), expected)
 
 
-@pytest.mark.parametrize("how", ["one value", "through data", "load", "hook"])
+@pytest.mark.parametrize("how", ["one value", "through data", "load", "hook", "module"])
 def test_a_model_that_changes_reuses_nothing_from_before(how):
     import torch
 
@@ -164,6 +166,8 @@ def test_a_model_that_changes_reuses_nothing_from_before(how):
             weight.data *= 2
         elif how == "load":
             model.load_state_dict(tiny("llama", seed=5).state_dict())
+        elif how == "module":
+            model.model.layers[0].mlp.act_fn = torch.nn.Tanh()
         else:
             model.model.layers[0].mlp.register_forward_hook(lambda module, given, out: out + 1)
         return model
@@ -191,3 +195,61 @@ def test_the_versions_that_are_tested_are_the_ends_of_the_supported_range():
     root = Path(__file__).parents[3]
     for file, version in (("run", kv.hf._OLDEST), ("peers.txt", kv.hf._NEWEST)):
         assert "transformers=={}.{}.".format(*version) in (root / ".ci" / file).read_text()
+
+
+def test_clear_forgets_the_last_plain_call_too():
+    model = tiny("llama")
+    with kv.hf.attach(model, **F32) as cache:
+        model(ids(30))
+        cache.clear()
+        with reusing(cache, 0):
+            generate(model, ids(30))
+
+
+def test_any_hook_gets_a_warning_and_rows_of_its_own():
+    import torch
+
+    model = tiny("llama")
+    with kv.hf.attach(model, **F32) as cache:
+        generate(model, ids(30))
+        hook = torch.nn.modules.module.register_module_forward_hook(lambda *arguments: None)
+        with hook, reusing(cache, 0), pytest.warns(UserWarning, match="in pieces"):
+            generate(model, ids(30))
+
+
+@pytest.mark.parametrize("cause", ["activated LoRA", "adapter_names", "prefix tuning"])
+def test_adapters_that_act_within_a_call_are_refused(cause):
+    import peft
+
+    lora = {"task_type": "CAUSAL_LM", "target_modules": ["k_proj"]}
+    config = {
+        "activated LoRA": peft.LoraConfig(**lora, alora_invocation_tokens=ids(9)[0, 4:6].tolist()),
+        "adapter_names": peft.LoraConfig(**lora),
+        "prefix tuning": peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
+    }[cause]
+    model = peft.get_peft_model(tiny("llama"), config).eval()
+    options = {"adapter_names": ["default"]} if cause == "adapter_names" else {}
+    with pytest.raises(kv.UnsupportedError, match=cause), kv.hf.attach(model):
+        generate(model, ids(9), **options)
+
+
+def test_two_models_with_one_config_in_two_threads():
+    first = tiny("llama")
+    second = type(first)(first.config).eval()
+    stock = [generate(model, ids(30)) for model in (first, second)]
+    with kv.hf.attach(first, **F32), kv.hf.attach(second, **F32), ThreadPoolExecutor() as pool:
+        for ours, expected in zip(
+            pool.map(generate, (first, second), [ids(30)] * 2), stock, strict=True
+        ):
+            assert_alike(ours, expected)
+    assert first.config._attn_implementation == "eager"
+
+
+def test_a_large_batch_is_resent_whole_or_told_what_to_set():
+    model = tiny("qwen3_5_text")
+    with kv.hf.attach(model) as cache:
+        for reused in (0, 5 * 19):
+            with reusing(cache, reused):
+                generate(model, **padded(*(ids(20, seed) for seed in range(5))), max_new_tokens=3)
+        with pytest.raises(kv.CacheFullError, match="sequences=10"):
+            generate(model, ids(20), num_beams=10)
