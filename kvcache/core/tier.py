@@ -24,8 +24,7 @@ from kvcache.layers import Layer
 from kvcache.pools.base import Pool
 from kvcache.prefix.node import Place
 from kvcache.settings import Settings
-from kvcache.storage.catalogue import Catalogue, first_served, scope_of
-from kvcache.storage.record import Record
+from kvcache.storage.catalogue import Catalogue, Piece, first_served, scope_of
 from kvcache.storage.signature import signature
 from kvcache.storage.store import Entry, Store
 
@@ -56,49 +55,33 @@ class Tier:
         Returns how far the prompt matched, if that is further than could be cached.
         """
         self.store.start_lookup()
-        catalogue, cached, last = self._catalogue(track), place.length, track.resend_length
-        whole = catalogue.whole_pieces(cached, last) if cached < last else 0
-        matched = max(cached, whole)
-        final = (
-            catalogue.last_piece(matched, last, self._piece_bytes(catalogue))
-            if matched < last
-            else None
-        )
-        if final:
-            start = matched // catalogue.piece_size * catalogue.piece_size
-            matched = max(matched, catalogue.agreement(final, start, last))
-
+        catalogue = self._catalogue(track)
+        cell_bytes = self._full.layout.nbytes // self._full.layout.size if self._full else 0
+        matched, pieces = catalogue.match(place.length, track.resend_length, cell_bytes)
         length, state = self._checkpoint(track, catalogue, place, matched)
-        place = self._extend(track, place, length, self._pieces(catalogue, cached, whole, final))
+        place = self._extend(track, place, length, pieces(length))
         if place.length < length:  # a piece was damaged, or live sequences hold the room
             matched = place.length
             length, state = self._checkpoint(track, catalogue, place, matched)
         if state and cargo.fit(state):
-            self._retention.adopt(
-                place.back_to(length), cargo.unload(state, self._retention, track)
-            )
+            spans = cargo.unload(state, self._retention, track)
+            self._retention.adopt(place.back_to(length), spans)
         return matched if self._bounded else 0
 
     def _entries(self, track: Track) -> Iterator[Entry]:
         catalogue, length = self._catalogue(track), track.place.length
-        kept = self._retention.along(track.place)
-        served = {
-            each: Search(track.runs, [Offer(each.length, each.spans)]).served(
-                self._bounded, each.length
-            )
-            for each in kept
-        }
-        exact = [
-            track.resend_length,
-            *(each.length for each in kept),
-            *map(first_served, served.values()),
-        ]
+        served = {}  # by checkpoint, the lengths that it can resume
+        for each in self._retention.along(track.place):
+            search = Search(track.runs, [Offer(each.length, each.spans)])
+            served[each] = search.served(self._bounded, each.length)
+        exact = [track.resend_length, *(each.length for each in served)]
+        exact += map(first_served, served.values())
         cached = self._retention.cached_cells(track.place).spans
         for start in range(0, length, catalogue.piece_size):
             stop = min(start + catalogue.piece_size, length)
             spans = {ledger: span.between(start, stop) for ledger, span in cached.items()}
             yield catalogue.piece(start, stop, exact, self._copier(spans))
-            for each in kept:
+            for each in served:
                 if start < each.length <= stop:
                     yield catalogue.checkpoint(served[each], self._copier(each.spans))
 
@@ -113,41 +96,14 @@ class Tier:
         nbytes = sum(pool.layout.nbytes for pool in self._bounded) // holders
         for saved in itertools.islice(catalogue.checkpoints(least, most, nbytes), _ATTEMPTS):
             if (shared := catalogue.agreement(saved, 0, most)) > least:
-                state = [
-                    Cargo(p, saved.tensors, len(saved.tensors["tokens"])) for p in self._bounded
-                ]
+                end = len(saved.tensors["tokens"])
+                state = [Cargo(pool, saved.tensors, end) for pool in self._bounded]
                 length = cargo.search(track, state, shared).greatest(self._bounded, shared)
                 if length > least:
                     return length, [e.narrow(track, length, self._settings.rewind) for e in state]
         return least, []
 
-    def _pieces(
-        self, catalogue: Catalogue, start: int, whole: int, final: Record | None
-    ) -> Iterator[tuple[dict[str, Array], int, int]]:
-        """From the piece with token `start` on: its arrays, their end, and how far they match."""
-        size = catalogue.piece_size
-        for first in itertools.count(start // size * size, size):
-            saved = (
-                catalogue.whole_piece(first + size, self._piece_bytes(catalogue))
-                if first < whole
-                else final
-            )
-            if (
-                not saved
-                or (agreed := catalogue.agreement(saved, first, catalogue.length)) == first
-            ):
-                return
-            yield saved.tensors, first + len(saved.tensors["tokens"]), agreed
-            if agreed < first + size:
-                return
-
-    def _extend(
-        self,
-        track: Track,
-        place: Place,
-        length: int,
-        pieces: Iterator[tuple[dict[str, Array], int, int]],
-    ) -> Place:
+    def _extend(self, track: Track, place: Place, length: int, pieces: Iterator[Piece]) -> Place:
         """Cache the first `length` tokens, as far as there are pieces and room."""
         tree, pool, at = self._retention.tree, self._full, place.length
         if pool is None or length <= at:
@@ -157,19 +113,14 @@ class Tier:
         try:
             for arrays, end, agreed in pieces:
                 rows = Cargo(pool, arrays, end)
-                if rows.start > at or (stop := min(agreed, length, at + pool.ledger.room)) <= at:
+                if rows.start > at or (stop := min(agreed, at + pool.ledger.room)) <= at:
                     break
                 rows.start, rows.stop = at, stop
                 cells.append(rows.unload(self._retention, track).cells)
-                if (at := stop) == length:
-                    break
+                at = stop
             return tree.insert(track.chain, at, place, np.concatenate(cells))
         finally:
             pool.ledger.release(np.concatenate(cells))
-
-    def _piece_bytes(self, catalogue: Catalogue) -> int:
-        cell_bytes = self._full.layout.nbytes // self._full.layout.size if self._full else 0
-        return cell_bytes * catalogue.piece_size
 
     def _catalogue(self, track: Track) -> Catalogue:
         return Catalogue(self.store, self._scope, track.chain)

@@ -165,6 +165,9 @@ def _attention(
 
 
 def _mask(**arguments: Any) -> Any:
+    causal = arguments["mask_function"] is masking_utils.causal_mask_function
+    if causal and arguments["q_length"] == 1 and arguments["attention_mask"] is None:  # quicker
+        return torch.from_numpy(np.ones((1, 1, 1, arguments["kv_length"]), np.bool_))
     spelled_out = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
     return masking_utils.sdpa_mask(**arguments | spelled_out)
 

@@ -42,7 +42,7 @@ def extend(batch: Batch, passes: Passes, arguments: dict[str, Any], hidden: bool
     width = arguments["input_ids"].shape[1]
     by_row = [results.get(row, []) for row in batch.rows]
     logits, *states = _padded(by_row, lines, width, min(last or width, width))
-    return {"logits": logits[:, picked], "hidden_states": tuple(states) or None}
+    return {"logits": logits if last else logits[:, picked], "hidden_states": tuple(states) or None}
 
 
 def _check(batch: Batch, lines: list[call.Line]) -> None:
@@ -60,6 +60,8 @@ def _check(batch: Batch, lines: list[call.Line]) -> None:
 
 def _padded(results: list[list[Outputs]], lines: list[call.Line], width: int, last: int) -> Outputs:
     """Each output as [rows, the `last` columns, …], with zeros where there was padding."""
+    if all(len(pieces) == 1 and len(pieces[0][0]) == last for pieces in results):  # as in decoding
+        return [torch.stack(rows) for rows in zip(*(pieces[0] for pieces in results), strict=True)]
     sample = next(pieces[0] for pieces in results if pieces)
     outputs = [each.new_zeros(len(lines), last, *each.shape[1:]) for each in sample]
     for at, (pieces, line) in enumerate(zip(results, lines, strict=True)):

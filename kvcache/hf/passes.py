@@ -90,13 +90,13 @@ class Passes:
     def _step(self, rows: list[Row], width: int, keep: int = 1, hidden: bool = False) -> list[Any]:
         """One pass over the next `width` tokens of each row."""
         new = {_seq(row): row.tokens[len(_seq(row)) : len(_seq(row)) + width] for row in rows}
-        firsts = torch.tensor([[row.origin + len(_seq(row))] for row in rows])
-        optional = {"position_ids": firsts + torch.arange(width), "logits_to_keep": keep}
         with self._cache.step(new) as step:
+            positions = step.positions.reshape(-1, width) + [[row.origin] for row in rows]
+            optional = {"position_ids": torch.from_numpy(positions), "logits_to_keep": keep}
             view = LayerView(self._cache.layers, step, list(new), self.dtype)
             with _SWITCH, torch.no_grad(), self._attending_on(view):
                 out = self._forward(
-                    input_ids=torch.tensor(list(new.values())),
+                    input_ids=torch.from_numpy(step.tokens.reshape(-1, width).copy()),
                     cache=view,
                     use_cache=True,
                     return_dict=True,

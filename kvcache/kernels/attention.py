@@ -25,7 +25,7 @@ from kvcache.kernels.threads import run_together
 NO_SINKS: Floats = np.empty(0, np.float32)
 
 _FEWEST_PREFILL_ROWS = 12  # with fewer, too much of a panel would be padding
-_WORK_PER_THREAD = 1 << 21  # multiplications that repay waking a thread
+_WORK_PER_THREAD = 1 << 20  # multiplications that repay waking a thread
 
 
 class Sight:

@@ -12,9 +12,10 @@ A key only says where to look. What is found there has its tokens and marks comp
 """
 
 import hashlib
+import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,12 +32,25 @@ _KEYS_AT_ONCE = 512
 Rows = Callable[[], dict[str, Array]]
 
 
+class Piece(NamedTuple):
+    arrays: dict[str, Array]
+    end: int
+    """The length at which the arrays end."""
+    agreed: int
+    """The length up to which their tokens are the sequence's."""
+
+
+class Match(NamedTuple):
+    length: int
+    pieces: Callable[[int], Iterator[Piece]]
+    """Reads the pieces up to a length, until one fails."""
+
+
 class Catalogue:
     """The keys of one sequence's prefixes, in the `scope` of one signature."""
 
     def __init__(self, store: Store, scope: bytes, chain: Chain) -> None:
         self._store, self._scope, self._chain, self._block = store, scope, chain, chain.block_size
-        self.length = len(chain.tokens)
         self.piece_size = -(-_LEAST_PIECE // self._block) * self._block
 
     # Writing
@@ -56,26 +70,25 @@ class Catalogue:
 
     # Reading
 
-    def whole_pieces(self, start: int, most: int) -> int:
-        """How far, from the piece that has token `start`, whole pieces follow without a gap."""
-        size = self.piece_size
-        stops = range(start // size * size + size, most + 1, size)
-        missing = (stop for stop, there in self._probe(PIECE, stops) if not there)
-        return next(missing, most // size * size + size) - size
+    def match(self, start: int, most: int, cell_bytes: int) -> "Match":
+        """How far the stored pieces go on from token `start`, up to `most`. One piece is read."""
+        size, nbytes = self.piece_size, cell_bytes * self.piece_size
+        first = start // size * size
+        stops = range(first + size, most + 1, size) if start < most else range(0)
+        found = list(itertools.takewhile(lambda probe: probe[1], self._probe(PIECE, stops)))
+        end = first + size * len(found)
+        last = self._last_piece(max(start, end), min(most, end + size), nbytes)
 
-    def whole_piece(self, stop: int, nbytes: int) -> Record | None:
-        return self._store.get(self._key(PIECE, stop), PIECE, nbytes)
+        def pieces(length: int) -> Iterator[Piece]:
+            keys = [self._key(PIECE, stop) for stop, _ in found if stop - size < length]
+            records = itertools.chain(self._store.get(keys, PIECE, nbytes), last)
+            for at, saved in zip(itertools.count(first, size), records, strict=False):
+                if (agreed := self.agreement(saved, at, length)) > at:
+                    yield Piece(saved.tensors, at + len(saved.tensors["tokens"]), agreed)
+                if agreed < at + size:
+                    return
 
-    def last_piece(self, start: int, most: int, nbytes: int) -> Record | None:
-        """The piece that goes on furthest from token `start`, within its own piece."""
-        most = min(most, start // self.piece_size * self.piece_size + self.piece_size)
-        edges = self._found(f"{PIECE} link", self._edges(start, most))
-        edge = max(edges, default=start)
-        inside = self._found(f"{PIECE} link", range(edge + 1, min(edge + self._block, most + 1)))
-        for length in [*inside[-1:], *edges[-1:]]:
-            if saved := self._store.get(self._key(f"{PIECE} link", length), PIECE, nbytes):
-                return saved
-        return None
+        return Match(max([start, end, *(self.agreement(each, end, most) for each in last)]), pieces)
 
     def checkpoints(self, start: int, most: int, nbytes: int) -> Iterator[Record]:
         """Checkpoints that may serve a length above `start` and up to `most`, the longest first."""
@@ -89,8 +102,7 @@ class Catalogue:
                 inside = range(max(edge, start) + 1, min(edge + block, most + 1))
                 lengths = self._found(link, inside)[::-1] if edge in flagged else []
                 for length in lengths + [edge] * (edge in linked):
-                    if saved := self._store.get(self._key(link, length), CHECKPOINT, nbytes):
-                        yield saved
+                    yield from self._store.get([self._key(link, length)], CHECKPOINT, nbytes)
 
     def agreement(self, saved: Record, start: int, most: int) -> int:
         """The index, up to `most`, to which an entry from token `start` on equals the sequence."""
@@ -101,6 +113,17 @@ class Catalogue:
         differing = np.flatnonzero(tokens[: stop - start] != self._chain.tokens.values[start:stop])
         marks = set(self._marks(start, stop).items()) ^ set(saved.fields["marks"].items())
         return min([stop, *(start + differing[:1]).tolist(), *(int(index) for index, _ in marks)])
+
+    def _last_piece(self, start: int, most: int, nbytes: int) -> list[Record]:
+        """The one piece that goes on furthest from token `start`, if any does."""
+        link = f"{PIECE} link"
+        edges = self._found(link, self._edges(start, most))
+        edge = max(edges, default=start)
+        inside = self._found(link, range(edge + 1, min(edge + self._block, most + 1)))
+        for length in [*inside[-1:], *edges[-1:]]:
+            if found := list(self._store.get([self._key(link, length)], PIECE, nbytes)):
+                return found
+        return []
 
     def _entry(self, kind: str, start: int, stop: int, links: list[str], rows: Rows) -> Entry:
         key = self._key(kind, stop)

@@ -59,7 +59,7 @@ def load(path: Path, kind: str) -> record.Record:
                 return file.read(count)
 
             record.check_header(first_bytes, size := os.fstat(file.fileno()).st_size)
-            if 2 * size > memory.installed():
+            if size > memory.installed():
                 raise InvalidInputError(f"has {memory.describe(size)}, too much for this machine")
             file.seek(0)
             return record.unpack(file.readall(), kind)

@@ -3,12 +3,12 @@
 Whatever goes wrong is a miss, a warning in the log and one more in `errors`.
 """
 
-import concurrent.futures
 import contextlib
 import logging
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 _log = logging.getLogger("kvcache.store")
@@ -33,11 +33,16 @@ class Guard:
 
     def call(self, deadline: float, function: Callable[..., _T], *arguments: Any) -> _T | None:
         """None if it fails or is late. A backend that was late is left alone for a while."""
-        if time.monotonic() < self._resting_until:
+        return self.wait(self.submit(function, *arguments), deadline)
+
+    def submit(self, function: Callable[..., _T], *arguments: Any) -> Future[_T] | None:
+        return None if time.monotonic() < self._resting_until else _started(function, *arguments)
+
+    def wait(self, result: Future[_T] | None, deadline: float) -> _T | None:
+        if result is None:
             self.fault("it was too slow just now, and is not asked")
             return None
-        result = _started(function, *arguments)
-        if not concurrent.futures.wait([result], deadline - time.monotonic()).done:
+        if not wait([result], deadline - time.monotonic()).done:
             self._resting_until = time.monotonic() + self._rest
             self._rest = min(2 * self._rest, _LONGEST_REST * self.timeout)
             self.fault(f"it did not answer within store_timeout={self.timeout:g} s")
@@ -50,9 +55,9 @@ class Guard:
 
     def glance(self, function: Callable[..., _T], *arguments: Any) -> _T | None:
         """For an answer that would be nice to have: None, and no fault, unless it comes at once."""
-        if time.monotonic() >= self._resting_until:
+        if result := self.submit(function, *arguments):
             with contextlib.suppress(Exception):
-                return _started(function, *arguments).result(min(_GLANCE, self.timeout))
+                return result.result(min(_GLANCE, self.timeout))
         return None
 
     def fault(self, what: str) -> None:
@@ -73,9 +78,9 @@ def start_thread(work: Callable[[], None], daemon: bool) -> None:
         work()
 
 
-def _started(function: Callable[..., _T], *arguments: Any) -> concurrent.futures.Future[_T]:
+def _started(function: Callable[..., _T], *arguments: Any) -> Future[_T]:
     """On a thread that can be left behind."""
-    result: concurrent.futures.Future[_T] = concurrent.futures.Future()
+    result: Future[_T] = Future()
 
     def run() -> None:
         try:

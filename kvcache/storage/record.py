@@ -11,12 +11,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from kvcache.arrays import Array
 from kvcache.errors import CorruptDataError, UnsupportedError
 
 VERSION = 1
 
 _MARKER, _BLANK = b'"checksum":"', b"0" * 64  # a quote within a JSON string is always escaped
+_TYPES = {"U8": "u1", "I32": "<i4", "I64": "<i8", "F32": "<f4"}
 _LARGEST_HEADER = 100_000_000  # safetensors' own limit
 
 
@@ -45,9 +48,7 @@ def pack(record: Record) -> bytes:
 
 def unpack(data: bytes, kind: str) -> Record:
     """An error's message is the rest of a sentence that begins with the data's name."""
-    import safetensors.numpy
-
-    metadata = check_header(lambda count: data[:count], len(data))
+    metadata, layout = check_header(lambda count: data[:count], len(data))
     before, digits, after = _around_checksum(data)
     version = f"format version {metadata.get('version')!s:.20}"
     known = metadata.get("version") == str(VERSION)
@@ -59,13 +60,15 @@ def unpack(data: bytes, kind: str) -> Record:
     if metadata.get("kind") != kind:
         raise CorruptDataError(f"holds {metadata.get('kind')!r:.20}, not {kind!r}")
     try:
-        return Record(kind, dict(json.loads(metadata["fields"])), safetensors.numpy.load(data))
-    except (KeyError, TypeError, ValueError, RecursionError, safetensors.SafetensorError) as error:
+        return Record(kind, dict(json.loads(metadata["fields"])), _views(data, layout))
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise CorruptDataError(f"is malformed: {error}") from None
 
 
-def check_header(first_bytes: Callable[[int], bytes], size: int) -> dict[str, Any]:
-    """The metadata of data of `size` bytes, once its header is ours and claims just that many."""
+def check_header(
+    first_bytes: Callable[[int], bytes], size: int
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The metadata and the tensors' layout, once the header is ours and claims just `size`."""
     length = 8 + struct.unpack("<Q", first_bytes(8).ljust(8, b"\0"))[0]
     if length > min(size, _LARGEST_HEADER):
         raise CorruptDataError("is cut short or was not saved by kvcache: its header does not fit")
@@ -79,7 +82,16 @@ def check_header(first_bytes: Callable[[int], bytes], size: int) -> dict[str, An
         raise CorruptDataError("is a safetensors file, but not one that kvcache saved")
     if claimed != size:
         raise CorruptDataError(f"is damaged: it has {size:,} bytes, and should have {claimed:,}")
-    return metadata
+    return metadata, header
+
+
+def _views(data: bytes, layout: dict[str, Any]) -> dict[str, Array]:
+    """safetensors would copy each tensor, which takes as long as the rest of a load."""
+    body = np.frombuffer(data, np.uint8, offset=8 + struct.unpack_from("<Q", data)[0])
+    return {
+        name: body[slice(*each["data_offsets"])].view(_TYPES[each["dtype"]]).reshape(each["shape"])
+        for name, each in layout.items()
+    }
 
 
 def _around_checksum(data: bytes) -> tuple[memoryview, bytes, memoryview]:

@@ -21,6 +21,7 @@ class Redis:
         redis = require("redis", "redis")
         once = redis.retry.Retry(redis.backoff.NoBackoff(), 1)  # for a connection gone stale
         options = {"socket_timeout": timeout, "socket_connect_timeout": timeout, "retry": once}
+        options["socket_read_size"] = 1 << 20
         try:
             self._client: Any = redis.Redis.from_url(url, **options)
             self._client.ping()

@@ -1,6 +1,8 @@
 """Records under keys, in a folder or in Redis. Once it is open, no method raises or waits long."""
 
-from collections.abc import Callable, Sequence
+import collections
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from kvcache.errors import CorruptDataError, InvalidInputError, KVCacheError
@@ -11,6 +13,7 @@ from kvcache.storage.guard import Guard, transfer_time
 from kvcache.storage.writer import Job, Writer
 
 _LINK_BYTES = 32
+_READS_AT_ONCE = 3
 _REMEMBERED = 1 << 14
 
 
@@ -45,26 +48,25 @@ class Store:
             self.reject("has vanished or was evicted")
         return found
 
-    def get(self, key: str, kind: str, nbytes: int) -> record.Record | None:
-        """The record, of about `nbytes`, at a key that `has` found or that the key links to."""
-        if waiting := self._writer.waiting.get(key):
-            return waiting
-        target, data = key, self._read(key, nbytes)
-        if data is not None and len(data) == _LINK_BYTES:
-            data = self._read(target := data.hex(), nbytes)
-        if data is None:
-            return None
-        try:
-            if not data:
-                raise CorruptDataError("has vanished or was evicted")
-            saved = record.unpack(data, kind)
-            if saved.fields.get("key") != target:
-                raise CorruptDataError("is under another entry's key")
-        except KVCacheError as error:
-            self.reject(str(error), key, target)
-            return None
-        self._remember(target, saved.nbytes)
-        return saved
+    def get(self, keys: Sequence[str], kind: str, nbytes: int) -> Iterator[record.Record]:
+        """The records, each of about `nbytes`, at keys that `has` found or that they link to.
+
+        It ends at the first that fails. The next are read while the caller uses this one.
+        """
+        reads = (self.guard.submit(self._read, key, kind) for key in keys)
+        started = collections.deque(itertools.islice(reads, _READS_AT_ONCE))
+        for key in keys:
+            found = self.guard.wait(started.popleft(), self._deadline + transfer_time(nbytes))
+            if found is None:
+                return
+            target, saved = found
+            if isinstance(saved, KVCacheError):
+                self.reject(str(saved), key, target)
+                return
+            started.extend(itertools.islice(reads, 1))
+            self._remember(target, saved.nbytes)
+            self._deadline += transfer_time(saved.nbytes)
+            yield saved
 
     def reject(self, why: str, *keys: str) -> None:
         """Remove what is of no use, and trust no more in what else was thought to be stored."""
@@ -109,12 +111,21 @@ class Store:
             if not there:
                 self._forget(key)
 
-    def _read(self, key: str, nbytes: int) -> bytes | None:
-        """Empty if the key is not there; None if the backend failed."""
-        deadline = self._deadline + transfer_time(nbytes)
-        data = self.guard.call(deadline, lambda: self._backend.get(key) or b"")
-        self._deadline += transfer_time(len(data or b""))
-        return data
+    def _read(self, key: str, kind: str) -> tuple[str, record.Record | KVCacheError]:
+        """An entry's own key; and its record, or what is wrong with that."""
+        if waiting := self._writer.waiting.get(key):
+            return waiting.fields["key"], waiting
+        data = self._backend.get(key)
+        if data and len(data) == _LINK_BYTES:
+            data = self._backend.get(key := data.hex())
+        try:
+            if not data:
+                raise CorruptDataError("has vanished or was evicted")
+            if (saved := record.unpack(data, kind)).fields.get("key") != key:
+                raise CorruptDataError("is under another entry's key")
+        except KVCacheError as error:
+            return key, error
+        return key, saved
 
     def _remember(self, key: str, size: int) -> None:
         if len(self._known) >= _REMEMBERED:
