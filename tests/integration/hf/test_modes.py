@@ -72,7 +72,8 @@ def arguments(mode, model):
         "assisted": lambda: {"assistant_model": draft_for(model)},
         "lookup": lambda: {"prompt_lookup_num_tokens": 4},
     }.get(mode, dict)()
-    prompt = torch.cat([ids(20) % 9 + 2] * 2, 1) if mode == "lookup" else rows[0]
+    # Not SmolLM2's special tokens: on a run of those, stock is itself 2e-3 from float64.
+    prompt = torch.cat([ids(20) % 9 + 200] * 2, 1) if mode == "lookup" else rows[0]
     return {"input_ids": prompt} | options, {"batch": 61, "beam batch": 61}.get(mode, 39)
 
 
