@@ -98,4 +98,7 @@ class Place:
 
     def shared_with(self, path: dict[Node, int]) -> int:
         """How many tokens this prefix has in common with the one that has `path`."""
-        return next(min(length, path[node]) for node, length in self.path() if node in path)
+        node, length = self.find()
+        while node not in path:
+            node, length = node.parent, node.start
+        return min(length, path[node])
