@@ -98,7 +98,7 @@ class Step:
         """
         number, pools = self._written_layer(layer)
         spec = pools[0].rows[number].layout.layer
-        queries = inputs.finite("q", q)
+        queries = inputs.floats("q", q)
         heads = queries.shape[1] if queries.ndim == 3 else 0
         if queries.shape != (len(self._tokens), heads or 1, spec.head_dim) or heads % spec.kv_heads:
             raise InvalidInputError(
@@ -120,6 +120,7 @@ class Step:
             self._manager.threads,
         )
         if not finite:
+            inputs.finite("q", queries)
             raise InvalidInputError(
                 f"attention in layer {layer} overflowed float32; the queries, keys or values "
                 "are too large, or the scale is"

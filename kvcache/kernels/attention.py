@@ -76,7 +76,7 @@ def attend(
     sinks: Floats,
     threads: int,
 ) -> bool:
-    """Fill `out`, and return whether it is finite. A `softcap` of 0 is off.
+    """Fill `out`, and return whether it and the `queries` are finite. A `softcap` of 0 is off.
 
     One softmax spans all the `sources`. For each sequence, `sights` says what it sees of each.
     """
@@ -88,7 +88,7 @@ def attend(
         few = len(own) * group < _FEWEST_PREFILL_ROWS
         counts = [-(-sight.longest // decode.SEGMENT) if few else 1 for sight in seen]
         rest = partials = np.empty((sum(counts), len(own), heads, width), np.float32)
-        results.append((partials, out[seen[0].queries]))
+        results.append((partials, sinks, own, out[seen[0].queries]))
         for rows, sight, count in zip(sources, seen, counts, strict=True):
             share, rest = rest[:count], rest[count:]
             stored = rows.keys, rows.values, sight.cells, sight.ranges
@@ -104,7 +104,7 @@ def attend(
     run_together(run, min(threads, work // _WORK_PER_THREAD))
     for kind, share in shares:
         turn_in_place(kind.format, kind.dim, share, back=True)
-    return all(compiled(merge)(partials, sinks, rows) for partials, rows in results)
+    return all(compiled(merge)(*arguments) for arguments in results)
 
 
 def _in_basis(queries: Floats, keys: RowType) -> Floats:

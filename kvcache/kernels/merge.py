@@ -4,8 +4,10 @@ from kvcache.kernels.simd import I32, Pointer, Value, Variable, constant, fma, l
 from kvcache.kernels.vector_math import LOWEST, exp
 
 
-def merge(partials: Pointer, sinks: Pointer, out: Pointer) -> Value:
-    """Fill `out[token, head]` from `partials[:, token, head]`; return whether it is all finite.
+def merge(partials: Pointer, sinks: Pointer, queries: Pointer, out: Pointer) -> Value:
+    """Fill `out[token, head]` from `partials[:, token, head]`.
+
+    Return whether it and the `queries` are all finite: a soft cap or a sink can hide a bad query.
 
     A sink is a score with no value: it takes a share of the weight and adds nothing. `sinks` is
     empty if there are none. Where a partial is wider than the output, its last values are kept.
@@ -34,4 +36,6 @@ def merge(partials: Pointer, sinks: Pointer, out: Pointer) -> Value:
                 result[column] = fma(share, stats[column - dim], result[column])
         for column in loop(0, dim):
             largest.value = maximum(largest.value, abs(result[column]).view(I32))
+    for at in loop(0, tokens * heads * queries.shape[2]):
+        largest.value = maximum(largest.value, abs(queries[at]).view(I32))
     return largest.value < 0x7F800000

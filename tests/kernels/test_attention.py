@@ -126,6 +126,23 @@ def test_prefill_memory_does_not_grow_with_the_context():
     assert peaks[2] < 1.1 * peaks[1]
 
 
+@pytest.mark.parametrize("count", [1, 40])
+@pytest.mark.parametrize("bad, name", [(np.nan, "NaN"), (np.inf, "inf"), (-np.inf, "inf")])
+@pytest.mark.parametrize("options", [{}, {"softcap": 5.0}, {"sinks": [0.0, 0.0]}])
+def test_a_query_that_is_not_finite_is_named_even_where_the_output_would_be(
+    count, bad, name, options
+):
+    cache = kv.Cache([kv.Attention(2, 32)], 256)
+    rows = np.ones((3 + count, 2, 32), np.float32)
+    queries = rows.copy()
+    queries[-1, -1, -1] = bad
+    with cache.step({cache.begin(): range(3), cache.begin(): range(count)}) as step:
+        step.write(0, rows, rows)
+        with pytest.raises(kv.InvalidInputError, match=rf"q has {name}.* \[{2 + count}, 1, 31\]"):
+            step.attend(0, queries, **options)
+        assert np.allclose(step.attend(0, rows), 1)
+
+
 @pytest.mark.parametrize("count", [1, 20])
 def test_scores_that_overflow_are_refused_not_returned_as_nan(count):
     cache = kv.Cache([kv.Attention(2, 32)], 32, k="f32")
