@@ -90,12 +90,21 @@ def test_a_server_that_is_out_of_memory_never_gives_a_wrong_hit(server, policy):
     server.client.config_set("maxmemory-policy", policy)
     server.client.config_set("maxmemory", server.client.info()["used_memory"] + 1_000_000)
     with new(server.url, MIXES["everything"]) as cache:
-        for seed in [*range(12), *range(11, -1, -1)]:
-            serve(cache, tokens(600, seed))
+
+        def reused(seed):
+            length = serve(cache, tokens(600, seed)).length
             cache.flush()
             cache.clear()
+            return length
+
+        assert [reused(0), reused(0)] == [0, 599]  # there is room for about six prompts
+        lengths = [reused(seed) for seed in [*range(1, 12), *range(11, -1, -1)]]
         assert cache.stats().store_errors
-        assert 0 < cache.stats().store_tokens < 12 * 599
+        assert sum(lengths) < 12 * 599  # which of them still hit is the server's choice
+
+        server.client.config_set("maxmemory", 0)
+        for seed in range(12):  # what was left of each is made whole again
+            wait_until(lambda seed=seed: reused(seed) == 599)
 
 
 def test_a_cluster_that_loses_a_node_costs_a_miss():
