@@ -54,9 +54,15 @@ def test_version_1_entries_open(server):
         assert_whole(cache.begin(PROMPT, **IDENTITY), 269)
 
 
-@pytest.mark.parametrize("method", ["get", "put"])
+@pytest.mark.parametrize(
+    ("method", "at_once", "lengths"),
+    [("get", 1, {256}), ("get", 3, {0, 256, 512, 768}), ("put", 3, {0})],  # any read may lose
+)
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_server_stopped_half_way_costs_a_miss(server, method, how, monkeypatch, caplog):
+def test_a_server_stopped_half_way_costs_a_miss(
+    server, method, at_once, lengths, how, monkeypatch, caplog
+):
+    monkeypatch.setattr("kvcache.storage.store._READS_AT_ONCE", at_once)
     if method == "get":
         once(server.url, tokens(1000))
     stock, calls = getattr(backend.Redis, method), iter(range(1000))
@@ -67,8 +73,8 @@ def test_a_server_stopped_half_way_costs_a_miss(server, method, how, monkeypatch
         return stock(*arguments)
 
     monkeypatch.setattr(backend.Redis, method, stopping)
-    with new(server.url, store_timeout=0.3) as cache:
-        assert serve(cache, tokens(1000)).length == (256 if method == "get" else 0)
+    with new(server.url) as cache:
+        assert serve(cache, tokens(1000)).length in lengths
         cache.flush()
         assert cache.stats().store_errors
         assert "costs a miss" in caplog.text
@@ -108,7 +114,7 @@ def test_a_server_that_is_out_of_memory_never_gives_a_wrong_hit(server, policy):
 
 
 def test_a_cluster_that_loses_a_node_costs_a_miss():
-    with cluster() as running, new(running[0].url, store_timeout=0.5) as cache:
+    with cluster() as running, new(running[0].url) as cache:
         once(running[1].url, tokens(900))
         running[2].kill()
         assert serve(cache, tokens(900)).length < 899
