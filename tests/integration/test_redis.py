@@ -106,7 +106,8 @@ def test_a_server_that_is_out_of_memory_never_gives_a_wrong_hit(server, policy):
         assert [reused(0), reused(0)] == [0, 599]  # there is room for about six prompts
         lengths = [reused(seed) for seed in [*range(1, 12), *range(11, -1, -1)]]
         assert cache.stats().store_errors
-        assert sum(lengths) < 12 * 599  # which of them still hit is the server's choice
+        assert 0 < cache.stats().store_tokens < 12 * 599
+        assert any(lengths) or policy == "allkeys-random"  # which may take a piece of each
 
         server.client.config_set("maxmemory", 0)
         for seed in range(12):  # what was left of each is made whole again
