@@ -10,8 +10,8 @@ import numpy as np
 
 import kvcache as kv
 from benchmarks.harness import Table, against, duration, peer
+from kvcache._util.memory import describe
 from kvcache.cli.generate import DEFAULT_MODEL
-from kvcache.memory import describe
 
 LONG, SHORT = 4096, 128
 FORMATS = ("f16", "q8_0", "f32")

@@ -9,7 +9,7 @@ import numpy as np
 import kvcache as kv
 from benchmarks import ggml
 from benchmarks.harness import Table, against, duration, in_turns, normal, peer
-from kvcache.formats.table import FORMATS
+from kvcache.tensors.formats.table import FORMATS
 
 TARGETS = {"f16": 2.5, "q8_0": 3, "q4_0": 5}
 SHAPES = [

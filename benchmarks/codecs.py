@@ -7,7 +7,7 @@ import numpy as np
 import kvcache as kv
 from benchmarks import ggml
 from benchmarks.harness import Table, against, in_turns, normal
-from kvcache.formats.table import FORMATS
+from kvcache.tensors.formats.table import FORMATS
 
 SIZES = {"2 MiB": (512, 8, 128), "64 MiB": (16_384, 8, 128)}
 HEADER = ["format", "floats", "kvcache, GB/s", "ggml, GB/s", "ratio", "target"]

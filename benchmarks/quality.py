@@ -11,7 +11,7 @@ import kvcache as kv
 from benchmarks.harness import Table, peer
 from kvcache import engine
 from kvcache.cli.generate import DEFAULT_MODEL
-from kvcache.formats.table import FORMATS
+from kvcache.tensors.formats.table import FORMATS
 
 TOKENS = 4096
 BASELINE = "q4_0, rotated"

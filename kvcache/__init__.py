@@ -13,15 +13,15 @@ from kvcache.errors import (
     RewindError,
     UnsupportedError,
 )
-from kvcache.formats.codec import dequantize, quantize
 from kvcache.layers import Attention, Recurrent, Rope, Shared
+from kvcache.models.sizes import Plan, plan
+from kvcache.models.sources import layers_from_config
 from kvcache.pictures.canvas import Picture
-from kvcache.planner.sizes import Plan, plan
-from kvcache.planner.sources import layers_from_config
 from kvcache.prefix.reuse import Reason, Reuse
 from kvcache.sequence import Sequence
 from kvcache.stats import PoolKind, PoolStats, Stats
 from kvcache.step import Step
+from kvcache.tensors.formats.codec import dequantize, quantize
 
 __version__ = "0.1.0"
 

@@ -6,7 +6,7 @@ from typing import Self
 
 from numpy.typing import ArrayLike
 
-from kvcache import inputs
+from kvcache._util import inputs
 from kvcache.core import audit, saving
 from kvcache.core.manager import Manager
 from kvcache.errors import CacheFullError, InvalidInputError, KVCacheError

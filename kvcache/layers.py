@@ -6,8 +6,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from kvcache import inputs
-from kvcache.arrays import Array
+from kvcache._util import inputs
+from kvcache._util.arrays import Array
 from kvcache.errors import InvalidInputError
 
 

@@ -2,7 +2,7 @@
 
 from typing import cast
 
-from kvcache import inputs
+from kvcache._util import inputs
 from kvcache.core.manager import Manager
 from kvcache.core.track import Track
 from kvcache.errors import InvalidInputError, UnsupportedError

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from kvcache import inputs
-from kvcache.cells.buffer import Buffer
+from kvcache._util import inputs
+from kvcache._util.buffer import Buffer
 from kvcache.cells.runs import Runs
 from kvcache.core.manager import Manager
 from kvcache.core.track import Track

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import Self
 
-from kvcache import inputs, lookup
-from kvcache.arrays import Floats, Ints, read_only
+from kvcache import lookup
+from kvcache._util import inputs
+from kvcache._util.arrays import Floats, Ints, read_only
 from kvcache.core import edits, saving
 from kvcache.core.manager import Manager
 from kvcache.core.track import Track

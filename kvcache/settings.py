@@ -3,11 +3,11 @@
 import os
 from dataclasses import dataclass
 
-from kvcache import inputs
+from kvcache._util import inputs
 from kvcache.errors import InvalidInputError
-from kvcache.formats.table import named
-from kvcache.kernels import threads
 from kvcache.prefix.eviction import ORDERS
+from kvcache.tensors.formats.table import named
+from kvcache.tensors.kernels import threads
 
 
 @dataclass(frozen=True)

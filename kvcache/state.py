@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 
 from numpy.typing import ArrayLike
 
-from kvcache import inputs
-from kvcache.arrays import Floats
+from kvcache._util import inputs
+from kvcache._util.arrays import Floats
 from kvcache.errors import InvalidInputError
 
 

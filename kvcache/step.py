@@ -7,17 +7,18 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kvcache import inputs, lookup, memory
-from kvcache.arrays import Floats, Ints, Mask, read_only
+from kvcache import lookup
+from kvcache._util import inputs, memory
+from kvcache._util.arrays import Floats, Ints, Mask, read_only
 from kvcache.core.manager import Manager
 from kvcache.core.track import Track
 from kvcache.errors import InvalidInputError, UnsupportedError
-from kvcache.kernels.attention import NO_SINKS, Sight, attend
 from kvcache.layers import Attention, Recurrent, value_dim
 from kvcache.pools.attention import AttentionPool
 from kvcache.pools.reach import Reach
 from kvcache.sequence import Sequence, live_track
 from kvcache.state import State
+from kvcache.tensors.kernels.attention import NO_SINKS, Sight, attend
 
 
 class Step:

@@ -1,7 +1,7 @@
 import pytest
 
 from kvcache import UnsupportedError
-from kvcache.extras import require
+from kvcache._util.extras import require
 
 
 def test_an_installed_module_is_returned():

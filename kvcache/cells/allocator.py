@@ -7,7 +7,7 @@ a page of its own before it starts another, as long as empty pages last.
 
 import numpy as np
 
-from kvcache.arrays import Ints
+from kvcache._util.arrays import Ints
 from kvcache.errors import audit
 
 PAGE = 256

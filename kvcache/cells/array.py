@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from kvcache import inputs, memory
-from kvcache.arrays import Array, Ints, read_only
+from kvcache._util import inputs, memory
+from kvcache._util.arrays import Array, Ints, read_only
 from kvcache.cells import ledger
 
 BYTES_PER_CELL = ledger.BYTES_PER_CELL + 16

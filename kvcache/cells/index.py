@@ -7,10 +7,10 @@ also the order of positions; cell numbers play no part in it.
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kvcache import inputs
-from kvcache.arrays import Ints, read_only
+from kvcache._util import inputs
+from kvcache._util.arrays import Ints, read_only
+from kvcache._util.buffer import Buffer
 from kvcache.cells.array import CellArray, label, ledger_of
-from kvcache.cells.buffer import Buffer
 from kvcache.cells.runs import Runs
 from kvcache.errors import CacheFullError, InvalidInputError, audit
 

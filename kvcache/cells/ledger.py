@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from kvcache.arrays import Ints
+from kvcache._util.arrays import Ints
 from kvcache.cells.allocator import Allocator
 from kvcache.errors import audit
 

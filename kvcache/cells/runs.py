@@ -12,8 +12,8 @@ from typing import TypeAlias
 import numpy as np
 from sortedcontainers import SortedList
 
-from kvcache.arrays import Ints
-from kvcache.cells.buffer import NOTHING
+from kvcache._util.arrays import Ints
+from kvcache._util.buffer import NOTHING
 from kvcache.errors import audit
 
 Run: TypeAlias = tuple[int, int, int]

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvcache.arrays import Ints
+from kvcache._util.arrays import Ints
 
 
 class Span(NamedTuple):

@@ -8,9 +8,9 @@ import tempfile
 from collections.abc import Iterator
 
 from kvcache import conformance
+from kvcache._util.extras import require
 from kvcache.cli import options, output
 from kvcache.conformance.targets import BUILT_IN
-from kvcache.extras import require
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import kvcache as kv
-from kvcache.arrays import Floats, Ints
+from kvcache._util.arrays import Floats, Ints
+from kvcache._util.memory import describe
 from kvcache.cli import output
 from kvcache.engine import Model, tiny_model
-from kvcache.formats.table import FORMATS
-from kvcache.memory import describe
+from kvcache.tensors.formats.table import FORMATS
 
 Result = dict[str, Any]
 

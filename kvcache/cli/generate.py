@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import kvcache as kv
-from kvcache import engine, files
+from kvcache import engine
+from kvcache._util import files
 from kvcache.cli import options, output
 from kvcache.engine.pretrained import model_id
 

@@ -6,7 +6,7 @@ import re
 from fractions import Fraction
 from typing import Any
 
-from kvcache.formats.table import FORMATS, named
+from kvcache.tensors.formats.table import FORMATS, named
 
 _NUMBER = r"(\d{1,3}(?:[,_ ]\d{3}){1,6}|\d{1,20})(\.\d{1,20})?"
 

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 import kvcache as kv
+from kvcache._util.inputs import MAX_ID, integer
 from kvcache.cli import options, output, plan_log, plan_report
-from kvcache.formats.table import FORMATS
-from kvcache.inputs import MAX_ID, integer
-from kvcache.planner.fields import Architecture
-from kvcache.planner.sizes import longest_context, plan_llama_cpp
-from kvcache.planner.sources import architecture
+from kvcache.models.fields import Architecture
+from kvcache.models.sizes import longest_context, plan_llama_cpp
+from kvcache.models.sources import architecture
+from kvcache.tensors.formats.table import FORMATS
 
 _CONTEXTS = (4096, 16_384, 65_536, 262_144)
 _MODEL_OPTIONS = (

@@ -6,10 +6,10 @@ import sys
 from pathlib import Path
 
 import kvcache as kv
-from kvcache import files
+from kvcache._util import files
+from kvcache._util.memory import describe
 from kvcache.cli import options, output
-from kvcache.memory import describe
-from kvcache.planner.logs import Load, read_loads
+from kvcache.models.logs import Load, read_loads
 
 _HALVES = {"k": "keys", "v": "values"}
 

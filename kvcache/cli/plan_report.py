@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from kvcache._util.memory import describe
 from kvcache.cli import output, plots
-from kvcache.memory import describe
 
 
 def show(plan: Mapping[str, Any]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import kvcache as kv
-from kvcache.extras import require
+from kvcache._util.extras import require
 
 
 def check(path: str) -> None:

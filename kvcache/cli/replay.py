@@ -7,8 +7,8 @@ import itertools
 from typing import Any
 
 import kvcache as kv
+from kvcache._util.memory import describe
 from kvcache.cli import options, output, plots
-from kvcache.memory import describe
 from kvcache.prefix.eviction import ORDERS
 from kvcache.replay import trace as traces
 from kvcache.replay.runs import OPTIMAL, Replay

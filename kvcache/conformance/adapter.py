@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar
 
-from kvcache import inputs
-from kvcache.arrays import Array, Floats
+from kvcache._util import inputs
+from kvcache._util.arrays import Array, Floats
 from kvcache.conformance import fingerprints
 from kvcache.errors import InvalidInputError, KVCacheError
 from kvcache.layers import Layer, checked_layers

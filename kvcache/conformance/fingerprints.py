@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from kvcache.arrays import Array, Floats
+from kvcache._util.arrays import Array, Floats
 from kvcache.conformance.reference import Row, visible
 from kvcache.layers import Attention, Recurrent, Rope
 

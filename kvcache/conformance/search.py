@@ -8,7 +8,8 @@ import time
 from collections.abc import Callable, Iterable
 from random import Random
 
-from kvcache import inputs
+from kvcache._util import inputs
+from kvcache._util.extras import require
 from kvcache.conformance import targets
 from kvcache.conformance.adapter import PROMISES, Adapter, Setup
 from kvcache.conformance.engine import Engine, IsolatedEngine
@@ -17,7 +18,6 @@ from kvcache.conformance.runner import Operation, Runner, run_script
 from kvcache.conformance.triage import BASIC, Triage
 from kvcache.conformance.violation import RULES, Enough, Violation
 from kvcache.errors import InvalidInputError
-from kvcache.extras import require
 
 FEATURES = (*targets.IDENTITY, *targets.OPERATIONS)
 _DEFAULT_SECONDS = 45

@@ -4,7 +4,7 @@ import importlib
 import inspect
 from dataclasses import dataclass
 
-from kvcache import inputs
+from kvcache._util import inputs
 from kvcache.conformance.adapter import Adapter, Setup
 from kvcache.errors import InvalidInputError, KVCacheError
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from kvcache.arrays import Array
+from kvcache._util.arrays import Array
 from kvcache.conformance import fingerprints
 from kvcache.conformance.adapter import Feed, Setup
 from kvcache.conformance.engine import Engine

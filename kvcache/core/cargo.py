@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from kvcache.arrays import Array
+from kvcache._util.arrays import Array
 from kvcache.cells.ledger import Ledger
 from kvcache.cells.span import Span
 from kvcache.core.resume import Offer, Search

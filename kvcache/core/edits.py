@@ -8,7 +8,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from kvcache.arrays import Ints
+from kvcache._util.arrays import Ints
+from kvcache._util.inputs import MAX_ID
 from kvcache.cells.ledger import Ledger
 from kvcache.cells.runs import Runs
 from kvcache.cells.span import Span
@@ -16,7 +17,6 @@ from kvcache.core.manager import Manager, missing
 from kvcache.core.resume import Offer, Search
 from kvcache.core.track import Pin, Track
 from kvcache.errors import InvalidInputError, RewindError, UnsupportedError
-from kvcache.inputs import MAX_ID
 from kvcache.layers import Attention, Recurrent, rotated_dims, value_dim
 from kvcache.pools.attention import AttentionPool
 from kvcache.pools.move import Move

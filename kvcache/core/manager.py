@@ -5,15 +5,14 @@ import itertools
 import string
 from collections.abc import Iterable, Mapping
 
-from kvcache import memory
-from kvcache.arrays import Ints
-from kvcache.cells.buffer import Buffer
+from kvcache._util import memory
+from kvcache._util.arrays import Ints
+from kvcache._util.buffer import Buffer
 from kvcache.core.resume import Offer, Search
 from kvcache.core.retention import Retention
 from kvcache.core.tier import Tier
 from kvcache.core.track import Track
 from kvcache.errors import CacheFullError, RewindError
-from kvcache.kernels import threads
 from kvcache.layers import Layer
 from kvcache.pools.attention import AttentionPool
 from kvcache.pools.base import Pool
@@ -24,6 +23,7 @@ from kvcache.prefix.reuse import Reason, Reuse
 from kvcache.prefix.schedule import WANTED, Schedule
 from kvcache.settings import Settings
 from kvcache.stats import PoolKind, Stats
+from kvcache.tensors.kernels import threads
 
 
 class Manager:

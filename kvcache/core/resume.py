@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvcache.arrays import Ints, Mask
-from kvcache.cells.buffer import NOTHING
+from kvcache._util.arrays import Ints, Mask
+from kvcache._util.buffer import NOTHING
 from kvcache.cells.ledger import Ledger
 from kvcache.cells.runs import Runs
 from kvcache.cells.span import Span

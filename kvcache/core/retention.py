@@ -5,9 +5,9 @@ from functools import partial
 
 import numpy as np
 
-from kvcache.arrays import Ints
+from kvcache._util.arrays import Ints
+from kvcache._util.buffer import NOTHING
 from kvcache.cells.allocator import PAGE
-from kvcache.cells.buffer import NOTHING
 from kvcache.cells.ledger import Ledger
 from kvcache.cells.span import Span
 from kvcache.core.resume import Offer

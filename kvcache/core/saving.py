@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from kvcache import inputs
-from kvcache.arrays import Array
-from kvcache.cells.buffer import Buffer
+from kvcache._util import inputs
+from kvcache._util.arrays import Array
+from kvcache._util.buffer import Buffer
 from kvcache.cells.ledger import Ledger
 from kvcache.cells.runs import Runs
 from kvcache.cells.span import Span

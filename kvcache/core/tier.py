@@ -10,8 +10,8 @@ from functools import partial
 
 import numpy as np
 
-from kvcache.arrays import Array
-from kvcache.cells.buffer import NOTHING
+from kvcache._util.arrays import Array
+from kvcache._util.buffer import NOTHING
 from kvcache.cells.ledger import Ledger
 from kvcache.cells.span import Span
 from kvcache.core import cargo

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kvcache.arrays import Ints
-from kvcache.cells.buffer import Buffer
+from kvcache._util.arrays import Ints
+from kvcache._util.buffer import Buffer
 from kvcache.cells.ledger import Ledger
 from kvcache.cells.runs import Runs
 from kvcache.cells.span import Span

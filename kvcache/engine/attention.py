@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 import kvcache as kv
-from kvcache.arrays import Array, Floats
+from kvcache._util.arrays import Array, Floats
 from kvcache.engine.parts import Linear, RMSNorm
 from kvcache.layers import rope_speeds
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import kvcache as kv
-from kvcache import inputs
+from kvcache._util import inputs
 from kvcache.layers import rotated_dims
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import kvcache as kv
-from kvcache.arrays import Floats
+from kvcache._util.arrays import Floats
 from kvcache.engine.parts import Linear, RMSNorm, sigmoid, silu
 
 

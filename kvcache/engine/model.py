@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 import kvcache as kv
-from kvcache import inputs
-from kvcache.arrays import Floats
+from kvcache._util import inputs
+from kvcache._util.arrays import Floats
 from kvcache.engine.attention import SelfAttention
 from kvcache.engine.delta_rule import DeltaRule
 from kvcache.engine.parts import FeedForward, Linear, RMSNorm

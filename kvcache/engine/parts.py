@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvcache.arrays import Floats
+from kvcache._util.arrays import Floats
 
 
 @dataclass(frozen=True)

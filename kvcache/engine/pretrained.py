@@ -5,14 +5,14 @@ import os
 from pathlib import Path
 
 import kvcache as kv
-from kvcache import files
+from kvcache._util import files
 from kvcache.engine.attention import SelfAttention
 from kvcache.engine.config import Config, parse
 from kvcache.engine.model import Block, Model
 from kvcache.engine.parts import FeedForward, Linear, RMSNorm
 from kvcache.engine.text import Tokenizer
 from kvcache.engine.weights import Weights
-from kvcache.hub import ModelFiles
+from kvcache.models.hub import ModelFiles
 
 
 def load(source: str | os.PathLike[str]) -> tuple[Model, Tokenizer]:

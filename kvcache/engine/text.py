@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 import kvcache as kv
-from kvcache import files
-from kvcache.extras import require
-from kvcache.hub import ModelFiles
+from kvcache._util import files
+from kvcache._util.extras import require
+from kvcache.models.hub import ModelFiles
 
 _PLACEHOLDER = "\ue000the user's words\ue000"
 

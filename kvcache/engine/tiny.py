@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import numpy as np
 
 import kvcache as kv
-from kvcache import inputs
-from kvcache.arrays import Floats
+from kvcache._util import inputs
+from kvcache._util.arrays import Floats
 from kvcache.engine.attention import SelfAttention
 from kvcache.engine.delta_rule import DeltaRule
 from kvcache.engine.model import Block, Model

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 import kvcache as kv
-from kvcache import files
-from kvcache.arrays import Floats
-from kvcache.extras import require
+from kvcache._util import files
+from kvcache._util.arrays import Floats
+from kvcache._util.extras import require
 
 _FORMATS = {"F32": "f32", "F16": "f16", "BF16": "bf16"}
 

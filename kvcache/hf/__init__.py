@@ -6,9 +6,9 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from kvcache._util.extras import require
 from kvcache.cache import Cache
 from kvcache.errors import UnsupportedError
-from kvcache.extras import require
 
 __all__ = ["attach"]
 

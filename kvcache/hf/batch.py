@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 import transformers
 
-from kvcache.arrays import Mask
+from kvcache._util.arrays import Mask
 from kvcache.errors import InvalidInputError, RewindError
 from kvcache.hf.limits import Limits
 from kvcache.sequence import Sequence

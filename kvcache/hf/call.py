@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from kvcache.arrays import Ints, Mask
+from kvcache._util.arrays import Ints, Mask
 from kvcache.errors import InvalidInputError, UnsupportedError
 from kvcache.hf.limits import Limits
 

@@ -12,7 +12,7 @@ import torch
 import transformers
 from transformers import cache_utils, masking_utils
 
-from kvcache.arrays import Floats
+from kvcache._util.arrays import Floats
 from kvcache.errors import UnsupportedError
 from kvcache.layers import Attention, Layer, Recurrent
 from kvcache.sequence import Sequence

@@ -11,7 +11,7 @@ from kvcache.errors import InvalidInputError, KVCacheError, UnsupportedError
 from kvcache.hf.attachment import Attachment
 from kvcache.hf.call import require_runnable
 from kvcache.layers import Attention, Layer, Recurrent
-from kvcache.planner.sources import layers_from_config
+from kvcache.models.sources import layers_from_config
 
 _TRIAL = torch.arange(3, 15)[None]
 

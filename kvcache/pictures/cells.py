@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kvcache.arrays import Ints
+from kvcache._util.arrays import Ints
 from kvcache.core.manager import Manager
 from kvcache.pictures.canvas import Ink, Line, Shade, grid, words
 from kvcache.pools.attention import AttentionPool

@@ -5,17 +5,17 @@ A row never changes while anyone but its writer holds its cell.
 
 import numpy as np
 
-from kvcache.arrays import Array, Ints
+from kvcache._util.arrays import Array, Ints
 from kvcache.cells.array import CellArray, label, ledger_of
 from kvcache.cells.index import PositionIndex, extend, runs_of, share
 from kvcache.cells.runs import Runs
 from kvcache.cells.span import Span
 from kvcache.errors import audit
-from kvcache.kernels.attention import Sight
 from kvcache.pools.base import Holding, Pool
 from kvcache.pools.layout import PoolLayout
 from kvcache.pools.reach import Reach
 from kvcache.pools.rows import Rows
+from kvcache.tensors.kernels.attention import Sight
 
 
 class AttentionPool(Pool):

@@ -7,7 +7,7 @@ pool needs one: the state after token `n - 1` counts as that token's row.
 
 from abc import ABC, abstractmethod
 
-from kvcache.arrays import Array, Ints
+from kvcache._util.arrays import Array, Ints
 from kvcache.cells.ledger import Ledger
 from kvcache.cells.runs import Runs
 from kvcache.cells.span import Span

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kvcache.cells import array, ledger
-from kvcache.formats.base import Format
-from kvcache.formats.table import fitting, named
 from kvcache.layers import Attention, Layer, Recurrent, value_dim
 from kvcache.pools.reach import EVERYTHING, Reach
 from kvcache.settings import Settings
 from kvcache.stats import PoolKind, PoolStats
+from kvcache.tensors.formats.base import Format
+from kvcache.tensors.formats.table import fitting, named
 
 
 @dataclass(frozen=True)

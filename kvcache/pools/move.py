@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kvcache.arrays import Ints
+from kvcache._util.arrays import Ints
 from kvcache.cells.array import label
 from kvcache.cells.span import Span
 from kvcache.pools.attention import AttentionPool

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from kvcache.arrays import Ints
+from kvcache._util.arrays import Ints
 from kvcache.cells.runs import Runs
 
 _Position = TypeVar("_Position", int, Ints)

@@ -8,9 +8,9 @@ import math
 
 import numpy as np
 
-from kvcache import memory
-from kvcache.arrays import Array, Floats, Ints
-from kvcache.cells.buffer import NOTHING
+from kvcache._util import memory
+from kvcache._util.arrays import Array, Floats, Ints
+from kvcache._util.buffer import NOTHING
 from kvcache.cells.ledger import Ledger
 from kvcache.cells.runs import Runs
 from kvcache.cells.span import Span

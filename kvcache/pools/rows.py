@@ -6,14 +6,14 @@ stream.
 
 import numpy as np
 
-from kvcache import memory
-from kvcache.arrays import Bytes, Floats, Ints
-from kvcache.formats.codec import decode, encode
-from kvcache.kernels.attention import PackedRows
-from kvcache.kernels.packed import RowType
-from kvcache.kernels.rope import rotate
+from kvcache._util import memory
+from kvcache._util.arrays import Bytes, Floats, Ints
 from kvcache.layers import rotated_dims, value_dim
 from kvcache.pools.layout import RowLayout
+from kvcache.tensors.formats.codec import decode, encode
+from kvcache.tensors.kernels.attention import PackedRows
+from kvcache.tensors.kernels.packed import RowType
+from kvcache.tensors.kernels.rope import rotate
 
 Encoded = tuple[Bytes, Bytes | None]
 

@@ -20,8 +20,8 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from kvcache.arrays import Ints
-from kvcache.cells.buffer import Buffer
+from kvcache._util.arrays import Ints
+from kvcache._util.buffer import Buffer
 
 Label: TypeAlias = str | bytes | int
 Mark: TypeAlias = tuple[int, bytes]

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvcache.arrays import Ints, Mask
+from kvcache._util.arrays import Ints, Mask
 from kvcache.cells.ledger import Ledger
 from kvcache.cells.span import Span
 from kvcache.errors import audit

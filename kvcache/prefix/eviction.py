@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
-from kvcache.arrays import Ints, Mask
+from kvcache._util.arrays import Ints, Mask
 from kvcache.cells.ledger import Ledger
 from kvcache.prefix.adaptive import Adaptive
 from kvcache.prefix.node import Node, Place

@@ -10,7 +10,7 @@ from bisect import bisect_right
 
 import numpy as np
 
-from kvcache.arrays import Array
+from kvcache._util.arrays import Array
 
 EPISODES = 1 << 17
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, TypeAlias
 
-from kvcache.cells.buffer import Buffer
+from kvcache._util.buffer import Buffer
 from kvcache.prefix.chain import Chain, Mark, between
 
 if TYPE_CHECKING:

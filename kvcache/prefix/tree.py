@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
-from kvcache.arrays import Ints
-from kvcache.cells.buffer import NOTHING, Buffer
+from kvcache._util.arrays import Ints
+from kvcache._util.buffer import NOTHING, Buffer
 from kvcache.cells.ledger import Ledger
 from kvcache.errors import audit
 from kvcache.prefix.chain import Chain, between

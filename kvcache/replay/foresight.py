@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from kvcache.cells.buffer import NOTHING
+from kvcache._util.buffer import NOTHING
 from kvcache.prefix.chain import Chain
 from kvcache.prefix.node import UNSTAMPED, Stamp
 from kvcache.prefix.order import Order, Visit

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvcache._util.buffer import NOTHING, Buffer
 from kvcache.cache import Cache
-from kvcache.cells.buffer import NOTHING, Buffer
 from kvcache.layers import Attention, Layer
 from kvcache.prefix import eviction
 from kvcache.prefix.chain import Chain

@@ -15,8 +15,8 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from kvcache import files, inputs
-from kvcache.arrays import Array
+from kvcache._util import files, inputs
+from kvcache._util.arrays import Array
 from kvcache.errors import InvalidInputError
 
 MOONCAKE_BLOCK = 512

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kvcache.arrays import Array, Mask
+from kvcache._util.arrays import Array, Mask
 from kvcache.prefix.chain import Chain
 from kvcache.storage.record import Record
 from kvcache.storage.store import Entry, Store

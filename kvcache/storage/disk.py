@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from kvcache import memory
+from kvcache._util import memory
 from kvcache.errors import InvalidInputError
 from kvcache.storage import record
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from kvcache.arrays import Array
+from kvcache._util.arrays import Array
 from kvcache.errors import CorruptDataError, UnsupportedError
 
 VERSION = 1

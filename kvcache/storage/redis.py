@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from kvcache._util.extras import require
 from kvcache.errors import InvalidInputError
-from kvcache.extras import require
 
 SCHEMES = ("redis", "rediss", "unix")
 

@@ -2,15 +2,15 @@ import json
 
 import pytest
 
-from tests.kernels.test_compiler import python
-from tests.planner import models
+from tests.models import samples
+from tests.tensors.kernels.test_compiler import python
 
 GIB = 2**30
 
 
 @pytest.fixture
 def config(tmp_path):
-    (path := tmp_path / "config.json").write_text(json.dumps(models.LLAMA_8B))
+    (path := tmp_path / "config.json").write_text(json.dumps(samples.LLAMA_8B))
     return path
 
 
@@ -39,7 +39,7 @@ def test_a_budget_gives_the_longest_context_and_the_spill(plan, budget, nbytes):
 
 
 def test_a_ggufs_weights_count_against_the_budget(cli, tmp_path):
-    path = models.write_gguf(tmp_path / "blob", "gemma3", models.GEMMA3_4B_GGUF)
+    path = samples.write_gguf(tmp_path / "blob", "gemma3", samples.GEMMA3_4B_GGUF)
     result = json.loads(cli("plan", path, "--budget", "1GiB", "--json")[1])
     assert result["budget"]["weight_bytes"] == path.stat().st_size
     assert result["checkpoint_bytes"] == 8 * 1040 * 29 * 4096

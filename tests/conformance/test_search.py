@@ -93,7 +93,7 @@ def test_the_reference_model_shares_nothing_with_the_fast_path():
     folder = Path(conformance.__file__).parent
     source = (folder / "reference.py").read_text() + (folder / "fingerprints.py").read_text()
     imported = {line.split()[1] for line in source.splitlines() if line.startswith("from kvcache")}
-    assert imported == {"kvcache.layers", "kvcache.arrays", "kvcache.conformance.reference"}
+    assert imported == {"kvcache.layers", "kvcache._util.arrays", "kvcache.conformance.reference"}
 
 
 def test_no_room_is_owed_to_a_hit_that_brings_repeated_positions():

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import kvcache as kv
-from tests.formats.test_formats import awkward_rows
 from tests.support import normal
+from tests.tensors.formats.test_formats import awkward_rows
 
 pytestmark = pytest.mark.integration
 

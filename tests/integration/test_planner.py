@@ -9,7 +9,7 @@ import kvcache as kv
 from kvcache.cli import main
 from kvcache.cli.generate import DEFAULT_MODEL
 from kvcache.conformance.adapters.tiny_gguf import TinyModel
-from kvcache.planner.families import FAMILIES
+from kvcache.models.families import FAMILIES
 from tests.support import rotated
 
 pytestmark = pytest.mark.integration

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import kvcache as kv
-from kvcache.cells.buffer import Buffer
+from kvcache._util.buffer import Buffer
 from kvcache.prefix import chain
 from tests.support import FULL, MIXES, append, prefill, serve, tokens
 

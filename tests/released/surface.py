@@ -18,7 +18,7 @@ from kvcache.cli import main
 from tests.cli.test_plan_log import LLAMA_CPP
 from tests.cli.test_replay import MOONCAKE
 from tests.engine.folders import write_model
-from tests.planner.models import LLAMA_8B
+from tests.models.samples import LLAMA_8B
 
 PACKAGES = ("", ".cells", ".cli", ".conformance", ".engine", ".hf")
 COMMANDS = ("demo", "generate", "check", "plan", "replay", "explain")

@@ -10,11 +10,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from kvcache.arrays import Array
+from kvcache._util.arrays import Array
+from kvcache._util.extras import require
 from kvcache.conformance.adapter import Adapter, Feed, Refused, Setup
 from kvcache.conformance.adapters import tiny_gguf
 from kvcache.conformance.adapters.tiny_gguf import TinyModel
-from kvcache.extras import require
 from kvcache.layers import Attention, Rope
 
 os.environ.setdefault("GGML_NO_BACKTRACE", "1")  # or each failed assertion starts a debugger

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 import kvcache as kv
-from kvcache.arrays import Array
+from kvcache._util.arrays import Array
 from kvcache.conformance.adapter import PROMISES, Adapter, Feed, Setup
-from kvcache.formats.table import FORMATS
 from kvcache.layers import Layer
+from kvcache.tensors.formats.table import FORMATS
 
 KINDS = ("full", "window", "chunk", "recurrent")
 _TOLERANCE = {"f32": 1e-5, "f16": 5e-4, "bf16": 4e-3, "q8_0": 0.01, "q5_1": 0.06, "q5_0": 0.08}

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from kvcache.arrays import Array
-from kvcache.extras import require
+from kvcache._util.arrays import Array
+from kvcache._util.extras import require
 
 VOCABULARY, HIDDEN, HEADS, KV_HEADS, HEAD_DIM = 32, 64, 2, 1, 32
 _EPSILON, _THETA = 1e-5, 100.0

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from kvcache.arrays import Array
+from kvcache._util.arrays import Array
+from kvcache._util.extras import require
 from kvcache.conformance.adapter import Adapter, Feed, Refused, Setup
-from kvcache.extras import require
 from kvcache.layers import Attention, Layer, Recurrent
 
 torch = require("torch", "transformers")

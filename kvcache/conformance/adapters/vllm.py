@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from kvcache.arrays import Array
+from kvcache._util.arrays import Array
+from kvcache._util.extras import require
 from kvcache.conformance.adapter import Adapter, Feed, Refused, Setup
 from kvcache.errors import UnsupportedError
-from kvcache.extras import require
 from kvcache.layers import Attention, Layer, Recurrent
 
 _PINNED = "0.35.0"

@@ -1,0 +1,134 @@
+"""Turn what callers pass into the exact types that the rest of the package relies on.
+
+Nothing below the public classes checks its arguments again.
+"""
+
+import contextlib
+import math
+import operator
+import reprlib
+import struct
+from collections.abc import Iterator
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from kvcache._util.arrays import Array, Floats, Ints
+from kvcache.errors import InvalidInputError
+
+MAX_ID = 2**31 - 1
+"""The greatest token id, and the greatest position that a caller may give."""
+
+_BOOLS, _FLOAT32 = (bool, np.bool_), np.dtype(np.float32)
+_LARGEST, _TINIEST = float(np.finfo(np.float32).max), float(np.finfo(np.float32).tiny)
+
+
+def integer(name: str, value: Any, least: int | None = 0, most: int | None = None) -> int:
+    """`value` as a Python integer from `least` to `most`."""
+    try:
+        if isinstance(value, _BOOLS):
+            raise TypeError
+        number = operator.index(value)
+    except TypeError:
+        raise InvalidInputError(f"{name} must be an integer, not {reprlib.repr(value)}") from None
+    if least is not None and number < least:
+        raise InvalidInputError(f"{name} must be at least {least:,}, not {number:,}")
+    if most is not None and number > most:
+        raise InvalidInputError(f"{name} must be at most {most:,}, not {number:,}")
+    return number
+
+
+def real(name: str, value: Any, *, positive: bool = False) -> float:
+    """`value` as a Python float that is finite, and if asked positive, in float32 too."""
+    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, Real)):
+        raise InvalidInputError(f"{name} must be a number, not {reprlib.repr(value)}")
+    number: Any = value if isinstance(value, int) else float(value)
+    if not abs(number) <= _LARGEST:
+        raise InvalidInputError(f"{name} must be finite in float32, not {reprlib.repr(value)}")
+    if positive and number < _TINIEST:
+        raise InvalidInputError(f"{name} must be above 0, not {value}")
+    return float(number)
+
+
+def flag(name: str, value: Any) -> bool:
+    """`value` as a bool. A string such as "false" is refused rather than taken as true."""
+    if not isinstance(value, _BOOLS):
+        raise InvalidInputError(f"{name} must be True or False, not {reprlib.repr(value)}")
+    return bool(value)
+
+
+def ids(name: str, values: Any) -> Ints:
+    """A new, flat int64 array of whole numbers from 0 to `MAX_ID`."""
+    if (
+        isinstance(values, range)
+        and values
+        and not 0 <= min(ends := [values[0], values[-1]]) <= max(ends) <= MAX_ID
+    ):
+        values = ends  # enough to refuse it by
+    if isinstance(values, Iterator | range):
+        values = list(values)
+    if type(values) is list and values and type(values[0]) is int:
+        with contextlib.suppress(struct.error, TypeError):  # the slow path names the cause
+            values = np.frombuffer(struct.pack(f"{len(values)}q", *values), np.int64)
+    given = numbers(name, values)
+    if given.ndim != 1:
+        raise InvalidInputError(f"{name} must be a flat list of integers, not shape {given.shape}")
+    if given.size:
+        low, high = (given.item(),) * 2 if given.size == 1 else (given.min(), given.max())
+        if given.dtype.kind == "f" and not (np.isfinite(given) & (given == np.trunc(given))).all():
+            raise InvalidInputError(f"{name} must be whole numbers, not {reprlib.repr(values)}")
+        if int(low) < 0 or int(high) > MAX_ID:
+            found = int(low if low < 0 else high)
+            raise InvalidInputError(f"{name} must be from 0 to {MAX_ID:,}, but one is {found:,}")
+    return given.astype(np.int64)
+
+
+def ordered_positions(values: Any, count: int, least: int = 0) -> Ints:
+    """One position for each of `count` tokens, starting at `least` or later and never falling."""
+    positions = ids("positions", values)
+    if len(positions) != count:
+        raise InvalidInputError(f"there are {count:,} tokens but {len(positions):,} positions")
+    if count and (positions[0] < least or (positions[1:] < positions[:-1]).any()):
+        raise InvalidInputError("positions may repeat or skip, but must never decrease")
+    return positions
+
+
+def floats(name: str, values: Any) -> Floats:
+    """`values` as a contiguous float32 array: the same array, if it is one already."""
+    given = values if type(values) is np.ndarray else numbers(name, values)
+    if given.dtype == _FLOAT32 and (flags := given.flags).c_contiguous and flags.aligned:
+        return given
+    with np.errstate(over="ignore"):  # what overflows is refused with the other infinities
+        return numbers(name, given).astype(np.float32, order="C")
+
+
+def finite(name: str, values: Any) -> Floats:
+    """As `floats`, with NaN and infinity refused."""
+    given = floats(name, values)
+    if np.count_nonzero(np.isfinite(given)) < given.size:  # quicker than `all`, on one token
+        raise not_finite(name, given)
+    return given
+
+
+def not_finite(name: str, values: Floats) -> InvalidInputError:
+    """The error that points at the first NaN or infinity of `values`."""
+    where = np.unravel_index(np.argmin(np.isfinite(values)), values.shape)
+    what = "NaN" if math.isnan(values[where]) else "infinity, or a value too large for float32,"
+    return InvalidInputError(f"{name} has {what} at {list(map(int, where))}; it must be finite")
+
+
+def numbers(name: str, values: Any) -> Array:
+    """`values` as an array of integers or floats, of any shape."""
+    try:
+        given = np.asarray(values)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InvalidInputError(f"{name} cannot be read as an array of numbers: {error}") from None
+    if given.dtype.kind == "V" and "float" in given.dtype.name:  # ml_dtypes: bfloat16, float8
+        return given.astype(np.float32)
+    if given.dtype.kind not in "iuf":
+        raise InvalidInputError(
+            f"{name} must be numbers (of at most 64 bits, in a list or an array), "
+            f"not {reprlib.repr(values)}"
+        )
+    return given

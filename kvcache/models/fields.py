@@ -1,0 +1,90 @@
+"""A model's settings, read with their types checked, and with none that matters left unread."""
+
+import re
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from kvcache._util import inputs
+from kvcache.errors import InvalidInputError, UnsupportedError
+from kvcache.layers import Layer
+
+MAX_LAYERS = 4096
+_MAX_SIZE = 1 << 20
+
+_MATTERS = re.compile(
+    "window|chunk|kv|key_value|key_length|value_length|latent|layer_type|block_type|pattern|interval|shar|mamba|ssm|linear|conv|rope|rotary|head|cross_att|bidirectional|encoder_decoder|index|sparse|compress|attn_layer|alibi|multi_query|local_att|global|per_layer_config|state_size"
+)
+_HARMLESS = re.compile(
+    "expert|moe|mtp|_bias$|lm_head|pruned|token_index|feed_forward|sparse_step|sparsity|shared_inter|mamba_(chunk|dt|hidden|norm|rms|ssm)|mamba_kernels|dt_b_c|dropout|pdrop|quantization"
+    r"|\.js_config|yarn_(log|attn|ext)|attn_factor|finetuned|rope.dimension_sections"
+)
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """What a config or a GGUF file says of a model."""
+
+    family: str
+    layers: tuple[Layer, ...]
+    context: int | None
+    """The context that it was trained for."""
+    weight_bytes: int | None = None
+
+
+class Fields:
+    """`values` over `defaults`. A null stands for the absence of a thing, not for its default."""
+
+    def __init__(
+        self, values: Mapping[str, Any], defaults: Mapping[str, Any] | None = None
+    ) -> None:
+        self._given = values
+        self._values = {**(defaults or {}), **values}
+        self._read: set[str] = set()
+
+    def get(self, *names: str, default: Any = None) -> Any:
+        """The value under the first of the names that has one."""
+        self._read.update(names)
+        order = sorted(names, key=lambda name: name not in self._given)
+        return next((self._values[n] for n in order if self._values.get(n) is not None), default)
+
+    def size(self, *names: str, default: int | None = None, least: int = 1) -> int:
+        if (value := self.get(*names, default=default)) is None:
+            raise InvalidInputError(f"the model's settings have no {names[0]}")
+        return inputs.integer(names[0], value, least, _MAX_SIZE)
+
+    def span(self, *names: str) -> int | None:
+        """A count of tokens, where null and 0 both mean none."""
+        value = self.get(*names)
+        return None if value is None else inputs.integer(names[0], value, 0, inputs.MAX_ID) or None
+
+    def number(self, *names: str, default: float | None = None) -> float:
+        return inputs.real(names[0], self.get(*names, default=default), positive=True)
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        return inputs.flag(name, self.get(name, default=default))
+
+    def listed(self, *names: str, count: int | None = None) -> list[Any] | None:
+        """A list, which if it is not empty must have `count` entries."""
+        value = self.get(*names, default=[])
+        if not isinstance(value, list | tuple) or (value and count not in (None, len(value))):
+            wanted = (
+                "a list" if count is None else f"a list with one entry for each of {count} layers"
+            )
+            raise InvalidInputError(f"{names[0]} must be {wanted}, not {reprlib.repr(value)}")
+        return list(value) or None
+
+    def mapping(self, *names: str) -> dict[str, Any]:
+        if not isinstance(value := self.get(*names, default={}), Mapping):
+            raise InvalidInputError(f"{names[0]} must be an object, not {reprlib.repr(value)}")
+        return dict(value)
+
+    def require_understood(self, family: str) -> None:
+        for name, value in self._given.items():
+            matters = _MATTERS.search(str(name)) and not _HARMLESS.search(str(name))
+            if matters and name not in self._read and value not in (None, False, [], {}):
+                raise UnsupportedError(
+                    f"{name}={reprlib.repr(value)} may change the cache, and is not understood for "
+                    f"{family}; describe the layers yourself with Attention and Recurrent"
+                )

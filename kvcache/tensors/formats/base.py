@@ -1,0 +1,72 @@
+"""What a format must define. Each format has a plain NumPy half to read and a SIMD half to run."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+from kvcache._util.arrays import Bytes, Floats
+from kvcache.tensors.kernels.simd import Pointer, Value
+from kvcache.tensors.kernels.vector_math import PIECE
+
+
+class Format(ABC):
+    """A way to store a row of numbers as blocks of bytes, each of which stands alone."""
+
+    name: str
+    limit: float
+    """Every value must be smaller than this in magnitude."""
+    needs = "any head size"
+    """Which row lengths `block` accepts, for an error message."""
+    exact = False
+    """Whether it is a float format, which `exact_recent` leaves alone."""
+    rotated = False
+    """Whether `read` gives the row after `turn`, and not as it was."""
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @abstractmethod
+    def block(self, dim: int) -> tuple[int, int] | None:
+        """The values and the bytes in a block of a row of `dim`; None if there is no such row."""
+
+    def row_bytes(self, dim: int) -> int:
+        values, nbytes = self.blocking(dim)
+        return dim // values * nbytes
+
+    def dim_of(self, row_bytes: int) -> int:
+        """The values in a row of `row_bytes`, or 0 if no row is that long."""
+        values, nbytes = self.blocking(PIECE)
+        return 0 if row_bytes % nbytes else row_bytes // nbytes * values
+
+    def blocking(self, dim: int) -> tuple[int, int]:
+        """`block`, for a `dim` that is known to work."""
+        block = self.block(dim)
+        assert block is not None
+        return block
+
+    @abstractmethod
+    def plain_encode(self, blocks: Floats) -> Bytes:
+        """[n, block values] to [n, block bytes]. This is the format's definition."""
+
+    @abstractmethod
+    def plain_decode(self, blocks: Bytes) -> Floats:
+        """[n, block bytes] to [n, block values]."""
+
+    @abstractmethod
+    def batch(self, size: int) -> int:
+        """How many blocks of `size` values `write` is fastest with."""
+
+    @abstractmethod
+    def write(self, source: Pointer, size: int, count: int, packed: Pointer) -> Value:
+        """Emit code that encodes `count` blocks of `size` values.
+
+        It returns a vector of int32 whose greatest lane is the greatest magnitude's bits.
+        Magnitudes order like their bits, and NaN is above them all.
+        """
+
+    @abstractmethod
+    def read(self, row: Pointer, dim: int, piece: Value, count: int) -> Iterator[Value]:
+        """Emit code that decodes `count <= 32` values from `32 × piece` on, a vector at a time."""
+
+    def turn(self, vectors: list[Value], back: bool = False) -> list[Value]:
+        """Emit code that rotates a whole row into the format's basis, or `back`."""
+        return vectors

@@ -1,0 +1,67 @@
+"""All that attention knows of a format: how to read a piece of a row."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+from kvcache.tensors.kernels.simd import Pointer, Value, minimum, when
+from kvcache.tensors.kernels.vector_math import PIECE, padded, tanh
+
+
+class Readable(Protocol):
+    """A format, as the kernels see it."""
+
+    rotated: bool
+
+    def __hash__(self) -> int: ...
+
+    def turn(self, vectors: list[Value], back: bool = False) -> list[Value]: ...
+
+    def row_bytes(self, dim: int) -> int: ...
+
+    def read(self, row: Pointer, dim: int, piece: Value, count: int) -> Iterator[Value]: ...
+
+
+@dataclass(frozen=True, repr=False)
+class RowType:
+    """Rows of `dim` values in one format, which start `offset` bytes into what is stored."""
+
+    format: Readable
+    dim: int
+    offset: int = 0
+
+    def __repr__(self) -> str:
+        return f"{self.format!r}_{self.dim}_{self.offset}"
+
+
+class HeadRows:
+    """One KV head's rows of one sequence, while a kernel is being compiled."""
+
+    def __init__(self, kind: RowType, stored: Pointer, head: Value, cells: Pointer) -> None:
+        self.kind, self._cells = kind, cells
+        self.nbytes = kind.format.row_bytes(kind.dim)
+        self._stride = kind.offset + self.nbytes
+        self._base = stored + (head * stored.shape[1] * self._stride + kind.offset)
+
+    def row(self, index: Value) -> Pointer:
+        """The row of token `index`. Past the end it is the last token's, so tiles need no tail."""
+        return self._base + self._cells[minimum(index, self._cells.shape[0] - 1)] * self._stride
+
+    def read(self, row: Pointer, piece: Value, count: int) -> Iterator[Value]:
+        return self.kind.format.read(row, self.kind.dim, piece, count)
+
+    def prefetch(self, row: Pointer, piece: Value, dim: int) -> None:
+        """Ask for the share of a row that falls to one piece of a loop over `dim` values.
+
+        Asking a little at a time keeps memory busy while the arithmetic runs. A burst does not.
+        """
+        share = -(-self.nbytes * PIECE // padded(dim, PIECE))
+        for offset in range(0, min(share, 256), 64):
+            (row + piece * share + offset).prefetch()
+
+
+def cap_scores(scores: Pointer, offsets: Iterator[Value], softcap: Value) -> None:
+    """Squash the vectors at `offsets` into ±softcap, unless it is 0."""
+    with when(softcap > 0.0):
+        for at in offsets:
+            (scores + at).store(tanh((scores + at).load() / softcap) * softcap)
