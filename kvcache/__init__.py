@@ -17,10 +17,11 @@ from kvcache.layers import Attention, Recurrent, Rope, Shared
 from kvcache.models.sizes import Plan, plan
 from kvcache.models.sources import layers_from_config
 from kvcache.pictures.canvas import Picture
-from kvcache.prefix.reuse import Reason, Reuse
+from kvcache.reuse import Reason, Reuse
 from kvcache.sequence import Sequence
 from kvcache.stats import PoolKind, PoolStats, Stats
 from kvcache.step import Step
+from kvcache.table import Table
 from kvcache.tensors.formats.codec import dequantize, quantize
 
 __version__ = "0.1.0"
@@ -45,6 +46,7 @@ __all__ = [
     "Shared",
     "Stats",
     "Step",
+    "Table",
     "UnsupportedError",
     "dequantize",
     "hf",

@@ -2,26 +2,32 @@
 
 import os
 from collections.abc import Iterable, Mapping, Set
-from typing import Self
+from typing import Any, Literal, Self
 
 from numpy.typing import ArrayLike
 
-from kvcache._util import inputs
-from kvcache.core import audit, saving
+from kvcache._util import inputs, memory
+from kvcache._util.inputs import Label
+from kvcache.core import audit
+from kvcache.core.gate import Gate
 from kvcache.core.manager import Manager
+from kvcache.core.pools import Pool
+from kvcache.core.sequence_state import Prompt
+from kvcache.core.settings import Settings
 from kvcache.errors import CacheFullError, InvalidInputError, KVCacheError
 from kvcache.layers import Layer, checked_layers
 from kvcache.pictures.canvas import Picture
 from kvcache.pictures.parts import draw
-from kvcache.prefix.chain import Label
-from kvcache.prefix.reuse import Reason, Reuse
-from kvcache.prompts import new_track
-from kvcache.sequence import Sequence
-from kvcache.settings import Settings
+from kvcache.prefix.chain import Media, scope_for
+from kvcache.reuse import Reuse
+from kvcache.sequence import Sequence, checked_state
 from kvcache.stats import Stats
 from kvcache.step import Step
-from kvcache.storage import disk
+from kvcache.storage import disk, saved_sequence
 from kvcache.storage.signature import signature
+from kvcache.storage.sync import StoreSync
+from kvcache.tensors.layout import CacheLayout
+from kvcache.tensors.pools import Tensors
 
 
 class Cache:
@@ -41,7 +47,9 @@ class Cache:
         prefix_caching: whether prompts reuse what earlier sequences computed.
         exact_recent: in quantised layers, each query sees this many last keys and values at f16.
         eviction: which cached prefix goes first: "lru", or "adaptive", which learns what returns.
-        tensors: False for bookkeeping only, in which nothing is written or attended.
+        tensors: "external" if your engine keeps the keys, values and states, and asks each step
+            where they go. False for bookkeeping only, in which nobody keeps any.
+        page_size: with external tensors, the cells in a page. Reuse is still to the token.
         threads: for long attention; by default one a processor. The result is the same.
         model_id: a name for the weights that the rows come from. Saving and a store need one.
         store: a folder or a `redis://` URL that keeps released prefixes for any process.
@@ -65,7 +73,8 @@ class Cache:
         prefix_caching: bool = Settings.prefix_caching,
         exact_recent: int = Settings.exact_recent,
         eviction: str = Settings.eviction,
-        tensors: bool = Settings.tensors,
+        tensors: bool | Literal["external"] = Settings.tensors,
+        page_size: int = Settings.page_size,
         threads: int | None = Settings.threads,
         model_id: str | None = Settings.model_id,
         store: str | os.PathLike[str] | None = Settings.store,
@@ -86,22 +95,28 @@ class Cache:
             exact_recent=exact_recent,
             eviction=eviction,
             tensors=tensors,
+            page_size=page_size,
             threads=threads,
             model_id=model_id,
             store=store,
             store_limit=store_limit,
             store_timeout=store_timeout,
         )
-        self._manager = Manager(checked_layers(layers), settings)
-        self._closed = False
+        self._layout = layout = CacheLayout(checked_layers(layers), settings)
+        with memory.claim(layout.allocated_bytes, f"a cache with a capacity of {self.capacity:,}"):
+            pools = [Pool(each) for each in layout.pools]
+            self._tensors = Tensors(layout, pools)
+        self._empty_pools = [layout.stats(each) for each in layout.pools]
+        self._store = None if store is None else StoreSync(self._tensors)
+        self._gate = Gate(Manager(pools, settings, self._store))
 
     @property
     def layers(self) -> tuple[Layer, ...]:
-        return self._manager.layers
+        return self._layout.layers
 
     @property
     def capacity(self) -> int:
-        return self._manager.settings.capacity
+        return self._layout.settings.capacity
 
     def begin(
         self,
@@ -119,65 +134,91 @@ class Cache:
         are (start, stop, digest) triples. `checkpoint_at` names lengths where later prompts will
         part from this one. It never runs out of room: it reuses less instead.
         """
-        self._require_open()
-        track = new_track(self._manager, prompt, salt, adapter, media, positions)
-        due = inputs.ids(
-            "checkpoint_at", iter(at) if isinstance(at := checkpoint_at, Set) else at
-        ).tolist()
-        return Sequence(self._manager, track, self._manager.begin(track, due))
+        checked = _checked_prompt(prompt, salt, adapter, media, positions)
+        hints = iter(checkpoint_at) if isinstance(checkpoint_at, Set) else checkpoint_at
+        due = inputs.ids("checkpoint_at", hints).tolist()
+        return Sequence(self._gate, self._tensors, self._gate.change(Manager.begin, checked, due))
+
+    def peek(
+        self,
+        prompt: ArrayLike = (),
+        *,
+        salt: Label | None = None,
+        adapter: Label | None = None,
+        media: Iterable[tuple[int, int, Label]] = (),
+        positions: ArrayLike | None = None,
+    ) -> Reuse:
+        """What `begin` would reuse from memory now. It changes nothing, and asks no store."""
+        checked = _checked_prompt(prompt, salt, adapter, media, positions)
+        return self._gate.read(Manager.peek, checked)
 
     def step(self, batch: Mapping[Sequence, ArrayLike]) -> Step:
         """Open a step that adds tokens to sequences, and reserve all that it needs.
 
         A step that does not fit raises `CacheFullError` and evicts nothing.
         """
-        self._require_open()
-        return Step(self._manager, batch)
+        if not isinstance(batch, Mapping) or not batch:
+            raise InvalidInputError("a step needs a mapping of sequences to tokens: {seq: tokens}")
+        gate = self._gate
+        checked = {checked_state(seq, gate): inputs.step_tokens(new) for seq, new in batch.items()}
+        return Step(gate, self._tensors, gate.change(Manager.open_step, checked))
+
+    def fits(self, batch: Mapping[Sequence, int]) -> bool:
+        """Whether there is room for a step that adds that many tokens to each sequence."""
+        if not isinstance(batch, Mapping) or not batch:
+            raise InvalidInputError("fits needs a mapping of sequences to counts: {seq: count}")
+        counts = {
+            checked_state(seq, self._gate): inputs.integer("a count of tokens", count, 1)
+            for seq, count in batch.items()
+        }
+        return self._gate.read(Manager.fits, counts)
 
     def load(self, path: str | os.PathLike[str]) -> Sequence:
         """The sequence that `Sequence.save` wrote. A file that is refused changes nothing."""
-        self._require_open()
-        manager, file = self._manager, disk.path_from("the file", path)
-        model = signature(manager.layers, manager.settings)
+        self._gate.read(Manager.require_open)
+        self._tensors.require_own("load")
+        file, model = disk.path_from("the file", path), signature(self._layout)
         try:
-            track = saving.restore(manager, model, disk.load(file, saving.KIND))
+            saved = disk.load(file, saved_sequence.KIND)
+            state = self._gate.change(saved_sequence.restore, self._tensors, model, saved)
         except CacheFullError:
             raise
         except KVCacheError as error:
             raise type(error)(f"{file} {error}") from None
-        reason = Reason.COLD if manager.settings.prefix_caching else Reason.DISABLED
-        return Sequence(manager, track, Reuse(0, 0, reason))
+        return Sequence(self._gate, self._tensors, state)
 
     def flush(self) -> None:
         """Wait until every released prefix has been written to the store, or given up."""
-        if self._manager.tier:
-            self._manager.tier.store.flush()
+        if self._store:
+            self._store.flush()
 
     def stats(self) -> Stats:
-        return self._manager.stats()
+        return self._gate.read(Manager.stats, self._empty_pools)
 
     def picture(self, *parts: str) -> Picture:
         """The cache as it is now: text when printed, and SVG in a notebook.
 
         `parts` are some of "cells", "sequences", "checkpoints", "tree" and "mask"; all by default.
         """
-        return draw(self._manager, parts)
+        return self._gate.read(draw, self._tensors.bindings.visibilities(), parts)
 
     def check(self) -> None:
         """Audit every invariant, and raise `CorruptDataError` on a breach. O(the whole cache)."""
-        audit.check(self._manager)
+        self._gate.read(audit.check)
 
     def clear(self) -> None:
         """Drop all that is cached in memory. Live sequences keep what they hold."""
-        self._manager.retention.clear()
+        self._gate.change(Manager.clear)
 
     def close(self) -> None:
         """Abort the open step, release every sequence, `flush`, and give the memory back."""
-        self._manager.close()
-        self._closed = True
+        self._gate.change(Manager.close)
+        self._tensors.close()
+        if self._store:
+            self._store.close()
 
     def __enter__(self) -> Self:
-        self._require_open()
+        self._gate.read(Manager.require_open)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -187,6 +228,15 @@ class Cache:
         pools = (f"{pool.kind} {pool.used:,}/{pool.size:,}" for pool in self.stats().pools)
         return f"<Cache of {len(self.layers)} layers: {', '.join(pools)}>"
 
-    def _require_open(self) -> None:
-        if self._closed:
-            raise InvalidInputError("the cache is closed; make a new one")
+
+def _checked_prompt(prompt: Any, salt: Any, adapter: Any, media: Any, positions: Any) -> Prompt:
+    tokens = inputs.ids("the prompt's token ids", prompt)
+    return Prompt(
+        tokens,
+        None if positions is None else inputs.ordered_positions(positions, len(tokens)),
+        tuple(Media(*item) for item in inputs.media(media, len(tokens))),
+        scope_for(
+            None if salt is None else inputs.label("salt", salt),
+            None if adapter is None else inputs.label("adapter", adapter),
+        ),
+    )

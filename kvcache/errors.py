@@ -1,5 +1,7 @@
 """The errors. Each names its cause and the way out, and leaves every sequence as it was."""
 
+from kvcache.stats import PoolKind
+
 
 class KVCacheError(Exception):
     """The base of every error that this library raises."""
@@ -10,7 +12,22 @@ class InvalidInputError(KVCacheError, ValueError):
 
 
 class CacheFullError(KVCacheError):
-    """Live sequences hold the room that the call needs."""
+    """Live sequences hold the room that the call needs.
+
+    The call `needed` that many cells, or slots of state, in a `pool` of that kind, and would have
+    been accepted if it had needed no more than were `available`. A field that does not apply is
+    None, as when it is the pins that have run out.
+    """
+
+    def __init__(
+        self,
+        *message: object,
+        pool: PoolKind | None = None,
+        needed: int | None = None,
+        available: int | None = None,
+    ) -> None:
+        super().__init__(*message)
+        self.pool, self.needed, self.available = pool, needed, available
 
 
 class RewindError(KVCacheError):

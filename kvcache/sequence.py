@@ -1,21 +1,21 @@
 """One sequence of tokens in a cache."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Self
 
-from kvcache import lookup
 from kvcache._util import inputs
 from kvcache._util.arrays import Floats, Ints, read_only
-from kvcache.core import edits, saving
+from kvcache.core import edits
+from kvcache.core.gate import Gate
 from kvcache.core.manager import Manager
-from kvcache.core.track import Track
+from kvcache.core.sequence_state import SequenceState
+from kvcache.core.settings import TensorMode
 from kvcache.errors import InvalidInputError
-from kvcache.pools.attention import AttentionPool
-from kvcache.pools.reach import Reach
-from kvcache.prefix.reuse import Reuse
-from kvcache.storage import disk
+from kvcache.reuse import Reuse
+from kvcache.storage import disk, saved_sequence
+from kvcache.tensors.pools import Tensors
 
 
 class Sequence:
@@ -25,59 +25,46 @@ class Sequence:
     its tokens, positions and `reuse` can still be read.
     """
 
-    def __init__(self, manager: Manager, track: Track, reuse: Reuse) -> None:
-        self._manager, self._track, self._reuse = manager, track, reuse
+    def __init__(self, gate: Gate, tensors: Tensors, state: SequenceState) -> None:
+        self._gate, self._tensors, self._state = gate, tensors, state
 
     def __len__(self) -> int:
-        return self._track.length
+        return self._state.length
 
     def __repr__(self) -> str:
-        released = "" if self._track in self._manager.live else ", released"
-        return f"<Sequence {self._track.name} of {len(self):,} tokens{released}>"
+        released = "" if self._gate.read(Manager.is_live, self._state) else ", released"
+        return f"<Sequence {self._state.name} of {len(self):,} tokens{released}>"
 
     @property
     def reuse(self) -> Reuse:
         """How much of the prompt was taken from the cache, and why not more."""
-        return self._reuse
+        return self._state.reuse
 
     @property
     def tokens(self) -> Ints:
         """Every token, those that a window has evicted included, as a new array."""
-        return self._track.tokens.values[: len(self)].copy()
+        return self._state.index.tokens.values[: len(self)].copy()
 
     @property
     def positions(self) -> Ints:
         """Every token's position, as a new array."""
-        return self._track.runs.positions(0, len(self))
+        return self._state.index.positions.between(0, len(self))
 
     def token_at(self, position: int) -> int:
         """The last token written at or below `position`, or -1 if there is none. O(log n)."""
-        track = self._track
-        count = min(track.runs.search(inputs.integer("position", position, None) + 1), track.length)
-        return track.tokens.values.item(count - 1) if count else -1
+        return self._state.index.token_at(position, stop=self._state.length)
 
     def read(self, layer: int) -> tuple[Floats, Floats]:
         """The keys and values that the next token will see: float32 [rows, kv_heads, dim]."""
-        track = live_track(self, self._manager)
-        number, (pool, *exact) = lookup.attention_layer(self._manager, layer)
-
-        def read(pool: AttentionPool, reach: Reach, least: int) -> tuple[Floats, Floats]:
-            first = max(reach.first(track.runs, track.length, track.next_position()), least)
-            return pool.rows[number].read(track.holdings[pool].span.between(first, len(self)).cells)
-
-        k, v = read(pool, pool.rows[number].layout.reach, 0)
-        for recent in exact:
-            for rows, newer in zip(
-                (k, v), read(recent, recent.layout.reach, len(self) - len(k)), strict=True
-            ):
-                rows[len(rows) - len(newer) :] = newer
-        return k, v
+        state = self._live()
+        self._tensors.require_own("read")
+        return self._tensors.read(layer, state.index.tables, state.first_visible)
 
     def state(self, layer: int) -> Mapping[str, Floats]:
         """A read-only copy of a recurrent layer's state."""
-        track = live_track(self, self._manager)
-        number, holding = lookup.recurrent_layer(self._manager, track, layer)
-        arrays = holding.committed(number).items()
+        tables = self._live().index.tables
+        self._tensors.require_own("state")
+        arrays = self._tensors.state(layer, tables).items()
         return MappingProxyType({name: read_only(array.copy()) for name, array in arrays})
 
     def chunks(self, size: int | None = None) -> Iterator[Ints]:
@@ -86,43 +73,51 @@ class Sequence:
         Pieces end where checkpoints are due, and do not split a media span that fits in one. The
         last token comes alone, as it does when the prompt is resent, so both give the same bits.
         """
-        live_track(self, self._manager)
-        size = self._manager.settings.max_batch if size is None else inputs.integer("size", size, 1)
-        return self._chunks(size)
+        self._live()
+        most = self._tensors.layout.settings.max_batch
+        return self._chunks(most if size is None else inputs.integer("size", size, 1))
+
+    def catch_up(self) -> int:
+        """Take over what others have committed of the rest of the prompt since this one began.
+
+        Returns the tokens gained, and adds them to `reuse`.
+        """
+        return self._gate.change(Manager.catch_up, self._state)
 
     def fork(self) -> "Sequence":
         """A second sequence with the same past and the same prompt left. It copies no tensor."""
-        return Sequence(self._manager, self._manager.fork(self._idle()), self._reuse)
+        return Sequence(self._gate, self._tensors, self._gate.change(Manager.fork, self._state))
 
     def checkpoint(self) -> None:
         """Pin the present length, so that `truncate` can return to it.
 
         The pin lasts until the next `checkpoint()`, a truncation below it, or release.
         """
-        self._manager.retention.pin(self._idle())
-        self._manager.retention.stay_bounded()
+        self._gate.change(Manager.pin, self._state)
 
     def truncate(self, n: int) -> None:
         """Keep exactly the first `n` tokens and forget any prompt left, or raise `RewindError`."""
-        self._manager.truncate(self._idle(), inputs.integer("the length", n, 0, len(self)))
+        self._gate.change(Manager.truncate, self._state, inputs.integer("the length", n))
 
     def remove(self, start: int, stop: int | None = None) -> None:
         """Remove the tokens at positions from `start` up to `stop`. The others keep theirs."""
-        edits.remove(self._manager, self._idle(), *_bounds(start, stop))
+        self._gate.change(edits.remove, self._state, *_bounds(start, stop))
 
     def shift(self, start: int, stop: int | None, delta: int) -> None:
         """Add `delta` to the positions from `start` up to `stop`, and rotate the keys to match."""
         delta = inputs.integer("delta", delta, -inputs.MAX_ID, inputs.MAX_ID)
-        edits.move(self._manager, self._idle(), *_bounds(start, stop), lambda old: old + delta)
+        self._move("shift", *_bounds(start, stop), lambda old: old + delta)
 
     def divide(self, start: int, stop: int | None, divisor: int) -> None:
         """Floor-divide the positions from `start` up to `stop`, and rotate the keys to match."""
         divisor = inputs.integer("divisor", divisor, 1, inputs.MAX_ID)
-        edits.move(self._manager, self._idle(), *_bounds(start, stop), lambda old: old // divisor)
+        self._move("divide", *_bounds(start, stop), lambda old: old // divisor)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write all that `Cache.load` needs to go on from here. The file appears whole or not."""
-        disk.save(disk.path_from("the file", path), saving.to_record(self._manager, self._idle()))
+        self._tensors.require_own("save")
+        file = disk.path_from("the file", path)
+        disk.save(file, self._gate.read(saved_sequence.to_record, self._tensors, self._state))
 
     def release(self, keep: bool = True) -> None:
         """End the sequence. Its prefix stays cached until the room is needed.
@@ -130,42 +125,41 @@ class Sequence:
         `keep=False` adds no checkpoint and stores nothing, which suits a dead beam. Releasing
         twice is harmless.
         """
-        keep = inputs.flag("keep", keep)
-        if self._track in self._manager.live:
-            self._manager.release(self._idle(), keep)
+        self._gate.change(Manager.release, self._state, inputs.flag("keep", keep))
 
     def __enter__(self) -> Self:
-        live_track(self, self._manager)
+        self._live()
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if error is not None and self._track in self._manager.stepping:
-            self._manager.abort_step()  # so that `error` is not hidden by a refused release
-        self.release()
+        # A step that `error` left open is aborted, so that a refused release does not hide it.
+        self._gate.change(Manager.release, self._state, keep=True, abort_step=error is not None)
 
-    def _idle(self) -> Track:
-        track = live_track(self, self._manager)
-        if track in self._manager.stepping:
-            raise InvalidInputError("the sequence is in the open step; commit or abort that first")
-        return track
+    def _live(self) -> SequenceState:
+        self._gate.read(Manager.require_live, self._state)
+        return self._state
+
+    def _move(self, call: str, start: int, stop: int | None, to: Callable[[Ints], Ints]) -> None:
+        if self._tensors.mode is TensorMode.EXTERNAL:
+            raise self._tensors.absent(call)
+        self._gate.change(edits.move, self._state, start, stop, to, self._tensors)
 
     def _chunks(self, size: int) -> Iterator[Ints]:
-        track, start = self._track, len(self)
-        while start < live_track(self, self._manager).prompt_length:
-            stop, attempts = track.chunk_end(start, size), track.attempts
-            yield track.tokens.values[start:stop].copy()
-            start = stop if track.attempts == attempts else len(self)  # listed, or stepped
+        state, start = self._state, len(self)
+        while start < self._live().prompt_length:
+            stop, revision = state.chunk_end(start, size), state.revision
+            yield state.index.tokens.values[start:stop].copy()
+            # A caller who only lists the pieces gets the next. One who steps goes on from there.
+            start = stop if state.revision == revision else len(self)
 
 
-def live_track(sequence: object, manager: Manager) -> Track:
-    """The track of a live sequence of this cache."""
-    if not isinstance(sequence, Sequence):
-        raise InvalidInputError(f"expected a Sequence from cache.begin(), not {sequence!r}")
-    if sequence._manager is not manager:
+def checked_state(seq: object, gate: Gate) -> SequenceState:
+    """What the books know of an argument that must be a sequence of the cache behind `gate`."""
+    if not isinstance(seq, Sequence):
+        raise InvalidInputError(f"expected a Sequence from cache.begin(), not {seq!r}")
+    if seq._gate is not gate:
         raise InvalidInputError("the sequence belongs to another cache")
-    if sequence._track not in manager.live:
-        raise InvalidInputError("the sequence was released; begin a new one")
-    return sequence._track
+    return seq._state
 
 
 def _bounds(start: int, stop: int | None) -> tuple[int, int | None]:

@@ -18,8 +18,8 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
-    """An integration test that is skipped has checked nothing, so it fails."""
+    """A slow or integration test that is skipped has checked nothing, so it fails."""
     report = yield
-    if report.skipped and item.get_closest_marker("integration"):
+    if report.skipped and any(map(item.get_closest_marker, ["integration", "slow"])):
         report.outcome = "failed"
     return report

@@ -31,6 +31,11 @@ MIXES = {
 }
 
 
+def books(cache):
+    """The cache's manager, for the few tests of what no public call shows."""
+    return cache._gate.read(lambda manager: manager)
+
+
 def tokens(count, seed=0):
     return np.random.default_rng(seed).integers(1000, size=count).tolist()
 

@@ -1,10 +1,14 @@
-"""Imports point only downward, and the public names are the ones that must be kept."""
+"""Imports point only downward, the books know no tensors, and the public surface stays small."""
 
 import ast
 import importlib
+import re
+import sys
 from pathlib import Path
 
 import pytest
+
+import kvcache as kv
 
 PACKAGE = Path(__file__).parent.parent / "kvcache"
 LEVELS = [
@@ -13,46 +17,85 @@ LEVELS = [
     "engine conformance lessons replay",
     "__init__",
     "hf",
-    "planner",
+    "models",
     "cache",
     "step",
     "sequence",
-    "pictures lookup prompts state",
+    "storage pictures",
+    "tensors",
     "core",
-    "storage",
-    "pools",
-    "settings",
     "prefix",
-    "cells formats",
-    "kernels",
-    "layers hub",
-    "files inputs extras memory stats",
-    "arrays errors",
+    "cells",
+    "layers table reuse",
+    "_util",
+    "errors",
+    "stats",
 ]
 DEPTH = {part: depth for depth, level in enumerate(LEVELS) for part in level.split()}
+BOOKS = ("core", "prefix", "cells")
 
 
-def imported_parts(path):
-    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            base = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            for top, *rest in ((base + alias.name).split(".") for alias in node.names):
-                if top == "kvcache":
-                    yield rest[0] if rest else "__init__"
+def imports(*parts):
+    """Each (file, name) that the files of some parts import, or with none given of all."""
+    for path in PACKAGE.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.Import | ast.ImportFrom) and part_of(path) in (parts or DEPTH):
+                base = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                yield from ((path, base + alias.name) for alias in node.names)
+
+
+def part_of(path):
+    return path.relative_to(PACKAGE).parts[0].removesuffix(".py")
 
 
 def test_imports_point_only_downward():
+    assert {part_of(path) for path in PACKAGE.rglob("*.py")} == DEPTH.keys()
     upward = []
-    for path in PACKAGE.rglob("*.py"):
-        own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        upward += [(path, p) for p in imported_parts(path) if p != own and DEPTH[p] <= DEPTH[own]]
+    for path, name in imports():
+        top, part, *_ = *name.split("."), "__init__"
+        if top == "kvcache" and part != part_of(path) and DEPTH[part] <= DEPTH[part_of(path)]:
+            upward.append((path, name))
     assert upward == []
+
+
+@pytest.mark.parametrize(
+    ("parts", "unknown"),
+    [
+        (BOOKS, r"kvcache\.(tensors|storage)|numba|llvmlite|torch|safetensors"),
+        (["cells", "prefix"], r"kvcache\.layers"),
+        (["tensors"], r"kvcache\.(prefix|core\.(manager|sequence_state|prefix_cache|resume))"),
+        (["models"], r"kvcache\.(sequence|step|core\.(manager|sequence_state))"),
+        (["hf", "engine", "conformance", "lessons"], r"kvcache\.(prefix|core\.(?!settings))"),
+    ],
+)
+def test_a_part_knows_nothing_of_what_is_not_its_job(parts, unknown):
+    assert [(path, name) for path, name in imports(*parts) if re.match(unknown, name)] == []
+
+
+def test_each_module_in_the_root_has_a_public_class():
+    homes = {getattr(getattr(kv, name), "__module__", "") for name in kv.__all__}
+    modules = {f"kvcache.{path.stem}" for path in PACKAGE.glob("[!_]*.py")}
+    assert modules <= homes
+
+
+def test_the_walk_in_the_docs_names_each_file_that_a_token_passes():
+    cache = kv.Cache([kv.Attention(1, 8), kv.Attention(1, 8, window=4)], 4096, tensors=False)
+    passed = set()
+    sys.setprofile(lambda frame, *_: passed.add(Path(frame.f_code.co_filename)))
+    try:
+        cache.step({cache.begin([7]): [7]}).commit()
+    finally:
+        sys.setprofile(None)
+    books = {f"{p.parent.name}/{p.name}" for p in passed if p.parent.name in BOOKS}
+    page = (PACKAGE.parent / "docs" / "architecture.md").read_text("utf-8")
+    walk = page.partition("## A token's path")[2].partition("\n## ")[0]
+    assert books == set(re.findall(rf"\b(?:{'|'.join(BOOKS)})/\w+\.py", walk))
 
 
 PUBLIC = {
     "kvcache": "Attention Cache CacheFullError CorruptDataError InvalidInputError KVCacheError "
     "Picture Plan PoolKind PoolStats Reason Recurrent Reuse RewindError Rope Sequence Shared Stats "
-    "Step UnsupportedError dequantize hf layers_from_config plan quantize",
+    "Step Table UnsupportedError dequantize hf layers_from_config plan quantize",
     "kvcache.cells": "CellArray PositionIndex",
     "kvcache.cli": "main",
     "kvcache.conformance": "Adapter Feed Finding Refused Report Setup check replay",

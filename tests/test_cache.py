@@ -4,7 +4,18 @@ from pathlib import Path
 import pytest
 
 import kvcache as kv
-from tests.support import FULL, MIXES, STATE, append, assert_cold, prefill, serve, tokens, window
+from tests.support import (
+    FULL,
+    MIXES,
+    STATE,
+    append,
+    assert_cold,
+    books,
+    prefill,
+    serve,
+    tokens,
+    window,
+)
 
 
 def test_bytes_and_formats_are_reported_exactly():
@@ -134,6 +145,6 @@ def test_closing_releases_everything():
 
 def test_check_finds_a_leaked_cell():
     cache = kv.Cache([FULL], 8)
-    cache._manager.pools[0].ledger.allocate(1)
+    books(cache).pools[0].refs.allocate(1)
     with pytest.raises(kv.CorruptDataError, match="live owners"):
         cache.check()

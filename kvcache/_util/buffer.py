@@ -2,42 +2,56 @@
 
 import numpy as np
 
-from kvcache._util.arrays import Ints
-
-NOTHING: Ints = np.empty(0, np.int64)
+from kvcache._util.arrays import NOTHING, IntList, Ints
 
 
 class Buffer:
-    """`values` is a view of the contents, good until the next change.
+    """The memory behind it stays within a constant factor of its contents."""
 
-    The memory behind it stays within a constant factor of the contents.
-    """
-
-    __slots__ = ("_first", "_store", "values")
+    __slots__ = ("_end", "_first", "_store")
+    _store: Ints  # the contents are `_store[_first:_end]`
+    _first: int
+    _end: int
 
     def __init__(self, values: Ints = NOTHING) -> None:
         self._move(values, spare=len(values) // 8)
 
     def __len__(self) -> int:
-        return len(self.values)
+        return self._end - self._first
 
-    def extend(self, values: Ints) -> None:
-        size = len(self.values) + len(values)
-        if self._first + size > len(self._store):
-            self._move(self.values, spare=len(values) + size // 2)
-        end = self._first + size
-        self._store[end - len(values) : end] = values
-        self.values: Ints = self._store[self._first : end]
+    @property
+    def values(self) -> Ints:
+        """A view of the contents, good until the next change."""
+        return self._store[self._first : self._end]
+
+    def last(self) -> int:
+        """The last value, or -1 if there is none."""
+        return self._store.item(self._end - 1) if self._end > self._first else -1
+
+    def between(self, start: int, stop: int) -> IntList:
+        """`values[start:stop]`, for bounds within the contents."""
+        if stop - start == 1:
+            return [self._store.item(self._first + start)]
+        return self._store[self._first + start : self._first + stop]
+
+    def extend(self, values: IntList) -> None:
+        count = len(values)
+        if self._end + count > len(self._store):
+            self._move(self.values, spare=count + (len(self) + count) // 2)
+        if count == 1:
+            self._store[self._end] = values[0]
+        else:
+            self._store[self._end : self._end + count] = values
+        self._end += count
 
     def keep(self, start: int, stop: int) -> None:
         """Keep `values[start:stop]`."""
-        self._first += start
-        self.values = self.values[start:stop]
-        if len(self._store) > 4 * len(self.values) + 64:
+        self._end = min(self._first + stop, self._end)
+        self._first = min(self._first + start, self._end)
+        if len(self._store) > 4 * (self._end - self._first) + 64:
             self._move(self.values, spare=0)
 
     def _move(self, values: Ints, spare: int) -> None:
-        self._store: Ints = np.empty(len(values) + spare + 8, np.int64)
-        self._first = 0
-        self.values = self._store[: len(values)]
-        self.values[:] = values
+        store: Ints = np.empty(len(values) + spare + 8, np.int64)
+        store[: len(values)] = values
+        self._store, self._first, self._end = store, 0, len(values)

@@ -4,21 +4,25 @@ Nothing below the public classes checks its arguments again.
 """
 
 import contextlib
+import itertools
 import math
 import operator
 import reprlib
 import struct
 from collections.abc import Iterator
 from numbers import Real
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from kvcache._util.arrays import Array, Floats, Ints
+from kvcache._util.arrays import Array, Floats, IntList, Ints
 from kvcache.errors import InvalidInputError
 
 MAX_ID = 2**31 - 1
 """The greatest token id, and the greatest position that a caller may give."""
+
+Label: TypeAlias = str | bytes | int
+"""A salt, an adapter's name or a digest of media."""
 
 _BOOLS, _FLOAT32 = (bool, np.bool_), np.dtype(np.float32)
 _LARGEST, _TINIEST = float(np.finfo(np.float32).max), float(np.finfo(np.float32).tiny)
@@ -82,6 +86,54 @@ def ids(name: str, values: Any) -> Ints:
             found = int(low if low < 0 else high)
             raise InvalidInputError(f"{name} must be from 0 to {MAX_ID:,}, but one is {found:,}")
     return given.astype(np.int64)
+
+
+def step_tokens(values: Any) -> IntList:
+    """The tokens that a step adds to one sequence. The one token of a decode step is quick."""
+    if type(values) is np.ndarray and values.shape == (1,):
+        values = values.tolist()
+    if type(values) is list and len(values) == 1:
+        token = values[0]
+        if (type(token) is int or isinstance(token, np.integer)) and 0 <= token <= MAX_ID:
+            return [int(token)]
+    tokens = ids("token ids", values)
+    if not len(tokens):
+        raise InvalidInputError("a sequence in a step needs at least one token; leave it out")
+    return tokens
+
+
+def label(name: str, value: Any) -> Label:
+    if isinstance(value, str | bytes):
+        return value
+    if isinstance(value, bytearray | memoryview):
+        return bytes(value)
+    if isinstance(value, int | np.integer) and not isinstance(value, bool):
+        return int(value)
+    raise InvalidInputError(
+        f"{name} must be a string, bytes or an integer, not {reprlib.repr(value)}"
+    )
+
+
+def media(given: Any, length: int) -> list[tuple[int, int, Label]]:
+    """(start, stop, digest) triples in order, which lie apart in a prompt of `length` tokens."""
+    items = []
+    for item in given if np.iterable(given) else [given]:
+        if not (isinstance(item, tuple | list) or np.ndim(item) == 1) or len(item) != 3:
+            raise InvalidInputError(
+                f"media must be a list of (start, stop, digest), but has {reprlib.repr(item)}"
+            )
+        start, stop = (integer("a media span's bound", bound) for bound in item[:2])
+        if not start < stop <= length:
+            raise InvalidInputError(
+                f"the media span ({start}, {stop}) must cover some of the prompt's "
+                f"{length:,} tokens, and nothing beyond them"
+            )
+        items.append((start, stop, label("a media digest", item[2])))
+    items.sort(key=operator.itemgetter(0))
+    for before, after in itertools.pairwise(items):
+        if after[0] < before[1]:
+            raise InvalidInputError(f"the media spans {before[:2]} and {after[:2]} overlap")
+    return items
 
 
 def ordered_positions(values: Any, count: int, least: int = 0) -> Ints:

@@ -9,7 +9,7 @@ from typing import Any
 import kvcache as kv
 from kvcache._util.memory import describe
 from kvcache.cli import options, output, plots
-from kvcache.prefix.eviction import ORDERS
+from kvcache.prefix.eviction import POLICIES
 from kvcache.replay import trace as traces
 from kvcache.replay.runs import OPTIMAL, Replay
 
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--eviction",
-        choices=[*ORDERS, OPTIMAL],
+        choices=[*POLICIES, OPTIMAL],
         type=str.lower,
         action="append",
         help="may be repeated; optimal knows the future (default: lru)",

@@ -119,8 +119,8 @@ class Adapter:
     def step(self, feed: Feed) -> Any:
         """Add tokens to a sequence.
 
-        Return None; or a dict of the attention of `feed.q`, by layer; or, if there is a `cold`,
-        the last token's logits.
+        Return None; or a dict by layer of the attention of `feed.q`, or of a recurrent layer's new
+        state; or, if there is a `cold`, the last token's logits.
         """
         raise NotImplementedError
 

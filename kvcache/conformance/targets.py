@@ -10,6 +10,7 @@ from kvcache.errors import InvalidInputError, KVCacheError
 
 BUILT_IN = {
     "self": "kvcache.conformance.adapters.own:OwnCache",
+    "self-external": "kvcache.conformance.adapters.external:ExternalCache",
     "llama.cpp": "kvcache.conformance.adapters.llama_cpp:LlamaCpp",
     "llama.cpp-corners": "kvcache.conformance.adapters.llama_cpp:LlamaCppCorners",
     "transformers": "kvcache.conformance.adapters.transformers:Transformers",

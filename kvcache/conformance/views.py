@@ -62,13 +62,16 @@ class Views:
             return "logits"
         if result is None:
             return None
-        if not (isinstance(result, dict) and result.keys() <= self.attention.keys()):
+        if not (isinstance(result, dict) and result.keys() <= {*self.attention, *self.recurrent}):
             raise InvalidInputError("step must return None, or a dict of attention by layer number")
         for number, out in result.items():
+            if number in self.recurrent:
+                self._state(model, _plain("state", out), number)
+                continue
             expected = fingerprints.attention(*self.attention[number], model.rows, feed.q[number])
             what = f"sequence {feed.seq}: layer {number}'s attention for token {{}}"
             self._compare("attention", what, expected, _array("step", out), moves + 1, feed.start)
-        return "attention" if result else None
+        return "attention" if result.keys() & self.attention.keys() else None
 
     def _calls(self, seq: int, model: Sequence) -> list[Call]:
         last = model.next_position

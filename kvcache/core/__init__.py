@@ -1,5 +1,5 @@
-"""What the public classes do once their arguments are checked.
+"""The books: which sequence holds which cell. Nothing here touches a key, a value or a state.
 
-Every operation plans first, and raises there if it must. Then it applies the plan to all pools,
-and that half cannot fail.
+Every operation first works out what it will do, and raises there if it must. Then it applies that
+to all pools, and this second half never refuses. Start reading at `manager`.
 """

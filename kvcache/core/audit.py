@@ -2,50 +2,83 @@
 
 import numpy as np
 
+from kvcache._util.arrays import NOTHING, IntList, Ints
 from kvcache.core.manager import Manager
-from kvcache.core.resume import Offer, Search
-from kvcache.core.track import Track
+from kvcache.core.pools import Pool
+from kvcache.core.resume import ResumeSearch, ResumeSource
+from kvcache.core.sequence_state import SequenceState
 from kvcache.errors import audit
-from kvcache.pools.attention import AttentionPool
+from kvcache.stats import PoolKind
 
 
 def check(manager: Manager) -> None:
-    tree, checkpoints = manager.retention.tree, manager.retention.checkpoints
+    tree, checkpoints = manager.prefixes.tree, manager.prefixes.checkpoints
     in_tree = tree.check()
     checkpoints.check()
     hanging = sum(len(node.checkpoints) for node in tree.nodes())
     audit(hanging == len(checkpoints.kept), "every checkpoint in the tree is counted")
-    pins = [track.pin for track in manager.live if track.pin]
+    pins = [sequence.pin for sequence in manager.live if sequence.pin]
     audit(len(pins) == checkpoints.pinned, "every pin is counted")
-    for track in manager.live:
-        _check_track(manager, track)
+    for sequence in manager.live:
+        _check_sequence(manager, sequence)
     for pool in manager.pools:
-        ledger = pool.ledger
-        retained = [t.holdings[pool].check(t.tokens.values, t.runs) for t in manager.live]
-        if ledger is tree.ledger:
-            held = [in_tree]
+        refs = pool.refs
+        tables = [table for sequence in manager.live for table in sequence.tables_in(refs)]
+        if refs is tree.refs:
+            cached = [in_tree]
         else:
-            retained += [pin.spans[ledger].cells for pin in pins]
-            held = [checkpoint.spans[ledger].cells for checkpoint in checkpoints.kept]
-        ledger.check(retained, held)
-        if ledger is tree.ledger and isinstance(pool, AttentionPool):
-            tokens = np.concatenate([node.tokens.values for node in tree.nodes()])
-            audit(np.array_equal(pool.array.tokens[in_tree], tokens), "cached cells are unchanged")
+            cached = [checkpoint.spans[refs].cells for checkpoint in checkpoints.kept]
+        live: list[IntList] = [table.pages for table in tables]
+        refs.check(live + (manager.plan.parts[pool].new_pages if manager.plan else []), cached)
+        owned = [t.last_page() for t in tables if t.owns_last_page and t.stop % refs.page_size]
+        owned = [page for page in owned if page >= 0]
+        audit(len(set(owned)) == len(owned), "one sequence at most may write in a page")
+        _check_holders_agree(manager, pool)
 
 
-def _check_track(manager: Manager, track: Track) -> None:
-    track.runs.check()
-    known = max(track.length + len(manager.stepping.get(track, ())), track.prompt_length)
-    audit(len(track.tokens) == track.runs.stop == known, "each token has a position")
-    ends = {track.length, track.length + len(manager.stepping.get(track, ()))}
-    audit(all(span.stop in ends for span in track.spans().values()), "rows end with their sequence")
-    search = Search(track.runs, [Offer(track.length, track.spans())], follows_prompt=True)
-    audit(not search.lacking(manager.pools, track.length), "a live sequence can go on")
-    if pin := track.pin:
-        audit(pin.length <= track.length, "a pin is within its sequence")
-        search = manager.rewind_search(track)
+def _check_sequence(manager: Manager, sequence: SequenceState) -> None:
+    index, length = sequence.index, sequence.length
+    index.check()
+    stepping = manager.plan.members.get(sequence, 0) if manager.plan else 0
+    audit(len(index) == max(length + stepping, sequence.prompt_length), "no token is left over")
+    for pool in manager.pools:
+        table = index.tables[pool.refs]
+        audit(table.stop == length, "a table ends with its sequence")
+        if pool.kind is PoolKind.RECURRENT:
+            audit(len(table.pages) == min(length, 1), "a sequence has one state")
+    own = ResumeSearch(index.positions, [ResumeSource(length, index.tables)], follows_prompt=True)
+    audit(not own.lacking(manager.pools, length), "a live sequence can go on")
+    if pin := sequence.pin:
+        audit(pin.length <= length, "a pin is within its sequence")
+        search = manager.rewind_search(sequence)
         audit(not search.lacking(manager.pools, pin.length), "a pinned length can be resumed")
-    offered = track.place.length
-    audit(offered <= (track.length if track.edited is None else track.edited), "edits stay private")
-    found = manager.retention.tree.match(track.chain, offered)
-    audit(found.find() == track.place.find(), "a sequence's place is its own prefix")
+    tree, published = manager.prefixes.tree, sequence.cursor.length
+    audit(
+        published <= (length if sequence.edited is None else sequence.edited), "edits are private"
+    )
+    found = tree.match(sequence.chain, published, tree.start())
+    audit(found.find() == sequence.cursor.find(), "a sequence's cursor is at its own prefix")
+
+
+def _check_holders_agree(manager: Manager, pool: Pool) -> None:
+    """All who hold a cell take it for the same token, and live ones for the same position."""
+    cells, tokens, positions = [NOTHING], [NOTHING], [NOTHING]
+    for sequence in manager.live:
+        index = sequence.index
+        for table in sequence.tables_in(pool.refs):
+            cells.append(table.span().cells)
+            tokens.append(index.tokens.values[table.start : table.stop])
+            positions.append(index.positions.between(table.start, table.stop))
+    audit(_one_each(cells, positions), "cells have their positions")
+    if pool is manager.prefixes.full:
+        for node in manager.prefixes.tree.nodes():
+            cells.append(node.cells.values)
+            tokens.append(node.tokens.values)
+    audit(_one_each(cells, tokens), "cells have their tokens")
+
+
+def _one_each(keys: list[Ints], values: list[Ints]) -> bool:
+    """Whether equal keys always come with equal values."""
+    _, first, which = np.unique(np.concatenate(keys), return_index=True, return_inverse=True)
+    flat = np.concatenate(values)
+    return np.array_equal(flat[first][which], flat)

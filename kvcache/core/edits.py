@@ -1,104 +1,181 @@
 """Editing positions: removing tokens, and moving them with their keys.
 
 The rows after an edit were computed in the old context, so they are not a cold run's. That is why
-nothing from the first edited token on is offered for reuse.
+nothing from the first edited token on is offered for reuse. Edits need pages of one cell.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from kvcache._util.arrays import Ints
 from kvcache._util.inputs import MAX_ID
-from kvcache.cells.ledger import Ledger
-from kvcache.cells.runs import Runs
-from kvcache.cells.span import Span
-from kvcache.core.manager import Manager, missing
-from kvcache.core.resume import Offer, Search
-from kvcache.core.track import Pin, Track
+from kvcache.cells.index import PositionRuns
+from kvcache.cells.refs import CellRefs
+from kvcache.cells.table import CellTable, Span
+from kvcache.core.manager import Manager
+from kvcache.core.pools import Pool
+from kvcache.core.prefix_cache import PrefixCache
+from kvcache.core.resume import ResumeSearch, ResumeSource, what_is_missing
+from kvcache.core.sequence_state import Pin, SequenceState
 from kvcache.errors import InvalidInputError, RewindError, UnsupportedError
-from kvcache.layers import Attention, Recurrent, rotated_dims, value_dim
-from kvcache.pools.attention import AttentionPool
-from kvcache.pools.move import Move
+from kvcache.layers import Attention, Layer, rotated_dims, value_dim
+from kvcache.stats import PoolKind
 
 
-def remove(manager: Manager, track: Track, start: int, stop: int | None) -> None:
+class MovePlan:
+    """One pool's part of a move: the keys in `cells` are rotated by `deltas` positions.
+
+    They end up in `destinations`: the same cell, or a copy if anyone else holds the original.
+    """
+
+    def __init__(self, pool: Pool, spans: list[Span], deltas: Ints) -> None:
+        """`spans` are one sequence's, and may overlap. `deltas` has one for each of its tokens."""
+        self.pool = pool
+        held = np.concatenate([span.cells for span in spans])
+        by = np.concatenate([deltas[span.start : span.stop] for span in spans])
+        self.cells, first, own = np.unique(held[by != 0], return_index=True, return_counts=True)
+        self.deltas = by[by != 0][first]
+        self.shared = pool.refs.live[self.cells] > own  # with another live sequence
+        self.destinations = self.cells.copy()
+
+    def make_room(self, prefixes: PrefixCache) -> None:
+        """Free a cell for each copy. Cached rows are given up only if they cannot be copied."""
+        refs = self.pool.refs
+        while (count := len(self._to_copy())) > refs.free:  # evicting may cache more of our cells
+            if count > refs.available:
+                prefixes.give_way(refs, self.cells[~self.shared])
+            prefixes.make_room(refs, len(self._to_copy()))
+
+    def allocate(self) -> CellTable:
+        """Settle the destinations. The table that is returned holds the copies for now."""
+        copies, which = CellTable(self.pool.refs), self._to_copy()
+        self.destinations[which] = copies.grow(len(which))
+        return copies
+
+    def follow(self, span: Span) -> Span:
+        """Where the rows of a span are after the move."""
+        cells = span.cells.copy()
+        moved = np.isin(cells, self.cells)
+        cells[moved] = self.destinations[self.cells.searchsorted(cells[moved])]
+        return Span(span.start, cells)
+
+    def _to_copy(self) -> Ints:
+        return np.flatnonzero(self.shared | (self.pool.refs.cached[self.cells] > 0))
+
+
+class Mover(Protocol):
+    """Whoever has the keys."""
+
+    @property
+    def layers(self) -> tuple[Layer, ...]: ...
+
+    def prepare_move(self, plans: Iterable[MovePlan]) -> Callable[[], None]:
+        """Work out the rotated keys, or refuse. What is returned writes them to `destinations`."""
+
+
+class _End(NamedTuple):
+    """The cells of a sequence at its own length, or at its pin's."""
+
+    length: int
+    spans: dict[CellRefs, Span]
+
+
+def remove(manager: Manager, sequence: SequenceState, start: int, stop: int | None) -> None:
     """Remove the tokens at the positions from `start` up to `stop`."""
-    low, high = _indices(manager, track, start, stop)
+    low, high = _indices(manager, sequence, start, stop)
     if low == high:
         return
-    if high == track.length:  # a truncation, which checkpoints can serve too
-        manager.truncate(track, low)
-        track.edited = low if track.edited is None else track.edited
+    if high == sequence.length:  # a truncation, which checkpoints can serve too
+        manager.truncate(sequence, low)
+        sequence.note_edit(low)
         return
-
-    def without(spans: dict[Ledger, Span]) -> dict[Ledger, Span]:
-        return {ledger: span.without(low, high) for ledger, span in spans.items()}
-
-    runs = Runs(np.delete(track.runs.positions(0, track.length), slice(low, high)))
-    spans, pin = without(track.spans()), track.pin
-    if pin:
-        pin = Pin(pin.length - (min(max(pin.length, low), high) - low), without(pin.spans))
-    _require_rows(manager, track, low, runs, spans, pin)
-
-    tail = track.tokens.values[high:].copy()
-    track.tokens.keep(0, low)
-    track.tokens.extend(tail)
-    _install(manager, track, low, runs, spans, pin)
+    positions = np.delete(sequence.index.positions.between(0, sequence.length), slice(low, high))
+    ends = [
+        _End(
+            length - (min(max(length, low), high) - low),
+            {refs: span.without(low, high) for refs, span in spans.items()},
+        )
+        for length, spans in _ends(sequence)
+    ]
+    _require_rows(manager, sequence, low, positions, ends)
+    _install(manager, sequence, low, high, positions, ends)
 
 
 def move(
-    manager: Manager, track: Track, start: int, stop: int | None, to: Callable[[Ints], Ints]
+    manager: Manager,
+    sequence: SequenceState,
+    start: int,
+    stop: int | None,
+    to: Callable[[Ints], Ints],
+    mover: Mover,
 ) -> None:
     """Give the tokens at the positions from `start` up to `stop` the positions `to(old ones)`."""
-    low, high = _indices(manager, track, start, stop)
-    old = track.runs.positions(0, track.length)
+    low, high = _indices(manager, sequence, start, stop)
+    old = sequence.index.positions.between(0, sequence.length)
     positions = np.concatenate([old[:low], to(old[low:high]), old[high:]])
     changed = np.flatnonzero(positions != old)
     if not len(changed):
         return
     _require_order(positions, changed)
-    _require_rope(manager)
-    first, runs, spans, pin = changed.item(0), Runs(positions), track.spans(), track.pin
-    _require_rows(manager, track, first, runs, spans, pin)
-    owned = [spans, pin.spans] if pin else [spans]
-    moves = [
-        Move(pool, [each[pool.ledger] for each in owned if pool.ledger in each], positions)
+    _require_rope(mover.layers)
+    first, ends = changed.item(0), _ends(sequence)
+    _require_rows(manager, sequence, first, positions, ends)
+    plans = {
+        pool.refs: MovePlan(
+            pool, [end.spans[pool.refs] for end in ends if pool.refs in end.spans], positions - old
+        )
         for pool in manager.pools
-        if isinstance(pool, AttentionPool)
+    }
+    write_keys = mover.prepare_move(plans.values())
+    for plan in plans.values():
+        plan.pool.require_room(int(plan.shared.sum()), "copying the shared rows")
+
+    for plan in plans.values():
+        plan.make_room(manager.prefixes)
+    copies = [plan.allocate() for plan in plans.values()]
+    write_keys()
+    moved = [
+        _End(length, {refs: plans[refs].follow(span) for refs, span in spans.items()})
+        for length, spans in ends
     ]
-    for each in moves:
-        manager.require_room(each.pool, int(each.shared.sum()), "copying the shared rows")
-
-    for each in moves:
-        ledger = each.pool.ledger
-        while len(each.copies) > ledger.free:  # evicting may leave more of our cells cached
-            if len(each.copies) > ledger.room:
-                manager.retention.give_way(ledger, each.cells[~each.shared])
-            manager.retention.make_room(ledger, len(each.copies))
-    copies = {each.pool.ledger: each.apply() for each in moves}
-    by_ledger = {each.pool.ledger: each for each in moves}
-
-    def follow(spans: dict[Ledger, Span]) -> dict[Ledger, Span]:
-        return {ledger: by_ledger[ledger].follow(span) for ledger, span in spans.items()}
-
-    _install(manager, track, first, runs, follow(spans), pin and Pin(pin.length, follow(pin.spans)))
-    for ledger, cells in copies.items():
-        ledger.release(cells)
+    _install(manager, sequence, first, first, positions, moved)
+    for table in copies:
+        table.release()
 
 
-def _indices(manager: Manager, track: Track, start: int, stop: int | None) -> tuple[int, int]:
-    if any(isinstance(layer, Recurrent) for layer in manager.layers):
+def _indices(
+    manager: Manager, sequence: SequenceState, start: int, stop: int | None
+) -> tuple[int, int]:
+    """The indices of the tokens in a range of positions, if the sequence can be edited at all."""
+    manager.require_idle(sequence)
+    if manager.settings.page_size > 1:
+        raise UnsupportedError(
+            "removing tokens would leave a hole in a page; use page_size=1, or truncate and step "
+            "the rest again"
+        )
+    if any(pool.kind is PoolKind.RECURRENT for pool in manager.pools):
         raise UnsupportedError(
             "positions cannot be edited in a model with a recurrent layer, whose state has taken "
             "in every token; truncate to a checkpoint and step again instead"
         )
-    if track.prompt_left:
+    if sequence.prompt_left:
         raise InvalidInputError(
-            f"{track.prompt_left:,} tokens of the prompt remain; step them, or call "
+            f"{sequence.prompt_left:,} tokens of the prompt remain; step them, or call "
             "truncate(len(seq)) to forget them, before editing positions"
         )
-    return track.runs.search(start), track.length if stop is None else track.runs.search(stop)
+    runs = sequence.index.positions
+    return runs.search(start), sequence.length if stop is None else runs.search(stop)
+
+
+def _ends(sequence: SequenceState) -> list[_End]:
+    """The sequence's own end, and then its pin's if it has one."""
+    held = [Pin(sequence.length, sequence.index.tables), *([sequence.pin] if sequence.pin else [])]
+    return [
+        _End(length, {refs: table.span() for refs, table in tables.items()})
+        for length, tables in held
+    ]
 
 
 def _require_order(positions: Ints, changed: Ints) -> None:
@@ -116,8 +193,8 @@ def _require_order(positions: Ints, changed: Ints) -> None:
         )
 
 
-def _require_rope(manager: Manager) -> None:
-    for number, layer in enumerate(manager.layers):
+def _require_rope(layers: tuple[Layer, ...]) -> None:
+    for number, layer in enumerate(layers):
         if not isinstance(layer, Attention):
             continue
         if layer.rope is None:
@@ -133,21 +210,16 @@ def _require_rope(manager: Manager) -> None:
 
 
 def _require_rows(
-    manager: Manager,
-    track: Track,
-    first: int,
-    runs: Runs,
-    spans: dict[Ledger, Span],
-    pin: Pin | None,
+    manager: Manager, sequence: SequenceState, first: int, positions: Ints, ends: list[_End]
 ) -> None:
     """An edit may bring evicted tokens back into view, of the next token or of the pinned one."""
-    ends = [("", Pin(runs.stop, spans)), *([(" at the pinned checkpoint", pin)] if pin else [])]
-    for where, end in ends:
-        pools = [pool for pool in manager.pools if pool.ledger in end.spans]
-        if lacking := Search(runs, [Offer(end.length, end.spans)]).lacking(pools, end.length):
-            nearest = manager.rewind_search(track).greatest(manager.pools, first)
+    runs = PositionRuns(positions)
+    for (length, spans), where in zip(ends, ("", " at the pinned checkpoint"), strict=False):
+        pools = [pool for pool in manager.pools if pool.refs in spans]
+        if lacking := ResumeSearch(runs, [ResumeSource(length, spans)]).lacking(pools, length):
+            nearest = manager.rewind_search(sequence).greatest(manager.pools, first)
             raise RewindError(
-                f"cannot make this edit: {missing(lacking)}{where} after it. "
+                f"cannot make this edit: {what_is_missing(lacking)}{where} after it. "
                 f"Raise rewind, or truncate to {nearest:,} tokens and step again",
                 nearest,
             )
@@ -155,21 +227,21 @@ def _require_rows(
 
 def _install(
     manager: Manager,
-    track: Track,
+    sequence: SequenceState,
     first: int,
-    runs: Runs,
-    spans: dict[Ledger, Span],
-    pin: Pin | None,
+    rest: int,
+    positions: Ints,
+    ends: list[_End],
 ) -> None:
-    for pool, old in track.holdings.items():
-        track.holdings[pool] = pool.resume(spans[pool.ledger])
-        old.release()
-    if pin and track.pin:
-        pin.retain()
-        track.pin.release()
-    track.runs, track.length, track.pin = runs, runs.stop, pin
-    track.edited = first if track.edited is None else min(first, track.edited)
-    track.chain.truncate(track.edited)
-    track.place = track.place.back_to(track.edited)
-    track.prompt_length, track.media = min(track.prompt_length, track.length), ()
-    manager.retention.stay_bounded()
+    """Make the edit. The tokens from index `rest` on come to stand from index `first` on."""
+    own, *pins = [
+        Pin(length, {refs: CellTable(refs, span) for refs, span in spans.items()})
+        for length, spans in ends
+    ]
+    for table in own.tables.values():
+        sequence.index.set_table(table)
+    for pin in pins:
+        sequence.set_pin(pin)
+    sequence.index.rewrite(first, sequence.index.tokens.values[rest:].copy(), positions[first:])
+    sequence.note_edit(first)
+    manager.prefixes.move_cursor(sequence, sequence.cursor, first)

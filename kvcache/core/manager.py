@@ -1,261 +1,320 @@
-"""The life of sequences across all pools: begin, fork, step, truncate and release."""
+"""The life of a sequence, across all pools: begin, step, fork, truncate and release.
 
-import dataclasses
+A token's path starts here. `begin` finds the longest prefix that can be reused, `open_step` makes
+a plan and reserves its cells, and `commit_step` makes them the sequence's and publishes them.
+"""
+
 import itertools
 import string
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import NamedTuple, Protocol
 
-from kvcache._util import memory
-from kvcache._util.arrays import Ints
-from kvcache._util.buffer import Buffer
-from kvcache.core.resume import Offer, Search
-from kvcache.core.retention import Retention
-from kvcache.core.tier import Tier
-from kvcache.core.track import Track
-from kvcache.errors import CacheFullError, RewindError
-from kvcache.layers import Layer
-from kvcache.pools.attention import AttentionPool
-from kvcache.pools.base import Pool
-from kvcache.pools.layout import lay_out
-from kvcache.pools.recurrent import RecurrentPool
-from kvcache.prefix.node import Place
-from kvcache.prefix.reuse import Reason, Reuse
-from kvcache.prefix.schedule import WANTED, Schedule
-from kvcache.settings import Settings
-from kvcache.stats import PoolKind, Stats
-from kvcache.tensors.kernels import threads
+from kvcache._util import inputs
+from kvcache._util.arrays import IntList
+from kvcache.cells.table import CellTable
+from kvcache.core.plan import StepPlan
+from kvcache.core.pools import Pool
+from kvcache.core.prefix_cache import PrefixCache
+from kvcache.core.resume import (
+    ResumeSearch,
+    ResumeSource,
+    lacks_state,
+    table_from,
+    what_is_missing,
+)
+from kvcache.core.sequence_state import Prompt, SequenceState
+from kvcache.core.settings import Settings
+from kvcache.errors import InvalidInputError, RewindError
+from kvcache.prefix.checkpoints import Schedule
+from kvcache.prefix.tree import PrefixCursor
+from kvcache.reuse import Reason, Reuse
+from kvcache.stats import PoolStats, Stats
+
+
+class Store(Protocol):
+    """A tier under the prefix cache, which outlives the process."""
+
+    @property
+    def errors(self) -> int: ...
+
+    def fetch(self, prefixes: PrefixCache, sequence: SequenceState, cursor: PrefixCursor) -> int:
+        """Cache what the store adds to a prompt that matches memory as far as `cursor`.
+
+        Return how far the prompt matched, if that is further than could be cached.
+        """
+
+    def keep(self, prefixes: PrefixCache, sequence: SequenceState) -> None:
+        """Start writing a published sequence's prefix, and the checkpoints along it."""
+
+
+class Match(NamedTuple):
+    """A prompt equals a cached prefix up to `cursor`, and `search` has cells for `length` of it."""
+
+    cursor: PrefixCursor
+    search: ResumeSearch
+    length: int
 
 
 class Manager:
-    def __init__(self, layers: tuple[Layer, ...], settings: Settings) -> None:
-        self.layers, self.settings = layers, settings
-        self.threads = settings.threads or min(threads.available(), threads.MOST)
-        layouts = lay_out(layers, settings)
-        nbytes = sum(each.bookkeeping_bytes + each.nbytes * settings.tensors for each in layouts)
-        with memory.claim(nbytes, f"a cache with a capacity of {settings.capacity:,}"):
-            self.pools: list[Pool] = [
-                RecurrentPool(layout, settings.tensors)
-                if layout.states
-                else AttentionPool(layout, settings.rewind, settings.tensors)
-                for layout in layouts
-            ]
-        self.pools_of: list[list[Pool]] = [[] for _ in layers]  # its own, then its exact rows'
-        for pool in self.pools:
-            for layer in (*pool.layout.rows, *pool.layout.states):
-                self.pools_of[layer].append(pool)
-        self.live: dict[Track, None] = {}  # a set, in a repeatable order
-        self.stepping: dict[Track, Ints] = {}  # the open step's tokens
-        self.retention = Retention(self.pools, self.live, settings)
+    """Owns the live sequences, the prefix cache, the open step's plan and the counters."""
+
+    def __init__(self, pools: list[Pool], settings: Settings, store: Store | None) -> None:
+        self.pools, self.settings, self._store = pools, settings, store
+        self.live: dict[SequenceState, None] = {}  # a set, in a repeatable order
+        self.prefixes = PrefixCache(pools, self.live, settings)
+        self.plan: StepPlan | None = None
+        self._closed = False
         self._names = itertools.cycle(string.ascii_uppercase)
-        self.tier = None
-        if settings.store is not None:
-            self.tier = Tier(layers, settings, self.pools, self.retention)
         self._prompt_tokens = self._reused_tokens = self._store_tokens = 0
 
-    def begin(self, track: Track, checkpoint_at: Iterable[int]) -> Reuse:
-        """Bring a new track to life at the longest prefix of its prompt that can be resumed."""
-        retention, last = self.retention, track.resend_length
-        place, search, length = self._match(track)
-        matched, in_memory = place.length, length
-        if self.tier and length < last:
-            stored = self.tier.fetch(track, place)
-            place, search, length = self._match(track)
-            matched = max(place.length, stored)
-        lacking = search.lacking(self.pools, matched) if length < matched else []
+    # Beginning
 
-        self._resume(track, search, length)
-        track.place, track.matched = place.back_to(length), matched
-        if retention.takes_checkpoints:
-            due = {last, *checkpoint_at, *([matched] if lacking else [])}
-            track.schedule = Schedule(tuple(sorted(due)), self.settings.checkpoint_interval)
-        self.admit(track)
-        if length in track.schedule.lengths:  # no step will end here, so take it now
-            retention.keep_checkpoint(track)
-            retention.stay_bounded()
-        self._prompt_tokens += track.prompt_length
-        self._reused_tokens += length
-        self._store_tokens += (from_store := max(length - in_memory, 0))
-        if self.tier:
-            retention.stay_bounded()
-        return Reuse(length, matched, self._reason(matched, last, lacking), from_store)
+    def begin(self, prompt: Prompt, checkpoint_at: list[int]) -> SequenceState:
+        """A new sequence, at the longest prefix of its prompt that every pool can resume."""
+        sequence = self._new_sequence(prompt)
+        in_memory = match = self._match(sequence)
+        stored = 0
+        if self._store and match.length < sequence.resend_length:
+            stored = self._store.fetch(self.prefixes, sequence, match.cursor)
+            match = self._match(sequence)
+        from_store = max(match.length - in_memory.length, 0)
+        sequence.reuse = self._reuse(sequence, match, stored, from_store)
+        self.schedule(sequence, [sequence.resend_length, *checkpoint_at])
+        self._take_over(sequence, match)
+        self.admit(sequence)
+        self._prompt_tokens += sequence.prompt_length
+        self._store_tokens += from_store
+        return sequence
 
-    def admit(self, track: Track) -> None:
-        track.name = next(self._names)
-        self.live[track] = None
+    def peek(self, prompt: Prompt) -> Reuse:
+        sequence = self._new_sequence(prompt)
+        return self._reuse(sequence, self._match(sequence))
 
-    def fork(self, track: Track) -> Track:
-        tokens = Buffer(track.tokens.values)
-        twin = dataclasses.replace(
-            track,
-            tokens=tokens,
-            runs=track.runs.copy(),
-            chain=track.chain.fork(tokens),
-            holdings={pool: pool.resume(held.span) for pool, held in track.holdings.items()},
-            pin=None,
-        )
-        self.admit(twin)
-        return twin
+    def catch_up(self, sequence: SequenceState) -> int:
+        """Take over what others have committed of the prompt left. Return the tokens gained."""
+        self.require_idle(sequence)
+        if sequence.prompt_left < 2:  # the last token is always computed
+            return 0
+        cursor = self.prefixes.tree.match(sequence.chain, sequence.resend_length, sequence.cursor)
+        if cursor.length <= sequence.length:
+            return 0
+        match, before = self._match(sequence), sequence.reuse
+        gained = max(match.length - sequence.length, 0)
+        reuse = self._reuse(sequence, match, from_store=before.from_store)
+        sequence.reuse = replace(reuse, length=before.length + gained)
+        self._take_over(sequence, match)
+        sequence.revision += bool(gained)
+        return gained
 
-    def open_step(self, batch: Mapping[Track, Ints]) -> list[Ints]:
-        """Reserve all that a step needs, and return each sequence's positions."""
-        demands = {p: sum(p.demand(len(tokens)) for tokens in batch.values()) for p in self.pools}
-        for track in batch:
-            track.attempts += 1
-        for pool, demand in demands.items():
-            self.require_room(pool, demand, "the step")
+    def fork(self, sequence: SequenceState) -> SequenceState:
+        self.require_idle(sequence)
+        return self.admit(sequence.fork())
 
-        for pool, demand in demands.items():
-            self.retention.make_room(pool.ledger, demand)
-        self.stepping = dict(batch)
-        placed = [track.extend(tokens) for track, tokens in batch.items()]
-        for (track, tokens), positions in zip(batch.items(), placed, strict=True):
-            for holding in track.holdings.values():
-                holding.reserve(tokens, positions)
-        return placed
+    def admit(self, sequence: SequenceState) -> SequenceState:
+        """Make a sequence live. It must have a table in every pool."""
+        sequence.name = next(self._names)
+        self.live[sequence] = None
+        return sequence
 
-    def commit_step(self) -> None:
-        for track, tokens in self.stepping.items():
-            track.length += len(tokens)
-            for holding in track.holdings.values():
-                holding.commit()
-            self.retention.publish(track)
-            if (rank := track.schedule.rank(track.length)) is not None:
-                self.retention.keep_checkpoint(track, rank)
-                self.retention.stay_bounded()
-        self.stepping = {}
+    def schedule(self, sequence: SequenceState, lengths: Iterable[int]) -> None:
+        """Have checkpoints taken at these lengths too, if this cache takes any."""
+        if self.prefixes.takes_checkpoints:
+            due = tuple(sorted({*sequence.schedule.lengths, *lengths}))
+            sequence.schedule = Schedule(due, self.settings.checkpoint_interval)
 
-    def abort_step(self) -> None:
-        for track in self.stepping:
-            track.keep(max(track.length, track.prompt_length))
-            for holding in track.holdings.values():
-                holding.cut(track.length)
-        self.stepping = {}
+    # Stepping
 
-    def truncate(self, track: Track, length: int) -> None:
-        search = Search(track.runs, [Offer(track.length, track.spans())])
+    def plan_step(self, batch: Mapping[SequenceState, int]) -> StepPlan:
+        """What a step would need, if each sequence gained that many tokens. It changes nothing."""
+        self.require_open()
+        if self.plan:
+            raise InvalidInputError("another step is open; commit or abort it first")
+        for sequence in batch.keys() - self.live.keys():
+            self.require_live(sequence)
+        return StepPlan(self.pools, batch)
+
+    def fits(self, batch: Mapping[SequenceState, int]) -> bool:
+        return self.plan_step(batch).fits()
+
+    def open_step(self, batch: Mapping[SequenceState, IntList]) -> StepPlan:
+        plan = self.plan_step({sequence: len(tokens) for sequence, tokens in batch.items()})
+        for sequence, tokens in batch.items():
+            if sequence.length < sequence.prompt_length:
+                sequence.require_next(tokens)
+                sequence.revision += 1
+        plan.reserve(list(batch.values()), self.prefixes)
+        self.plan = plan
+        return plan
+
+    def commit_step(self, plan: StepPlan) -> None:
+        plan.commit()
+        prefixes = self.prefixes
+        for sequence in plan.sequences:
+            prefixes.publish(sequence)
+            if prefixes.takes_checkpoints and (rank := sequence.schedule.rank(sequence.length)):
+                prefixes.keep_checkpoint(sequence, rank)
+        self.plan = None
+
+    def abort_step(self, plan: StepPlan | None) -> None:
+        """Harmless if that step is not the open one."""
+        if plan and plan is self.plan:
+            plan.abort()
+            self.plan = None
+
+    # Going back, and ending
+
+    def pin(self, sequence: SequenceState) -> None:
+        self.require_idle(sequence)
+        self.prefixes.pin(sequence)
+
+    def truncate(self, sequence: SequenceState, length: int) -> None:
+        self.require_idle(sequence)
+        inputs.integer("the length", length, 0, sequence.length)
+        own = ResumeSource(sequence.length, sequence.index.tables)
+        search = ResumeSearch(sequence.index.positions, [own])
         if search.lacking(self.pools, length):
-            search = self.rewind_search(track)
+            search = self.rewind_search(sequence)
             if lacking := search.lacking(self.pools, length):
                 nearest = search.greatest(self.pools, length - 1)
                 raise RewindError(
-                    f"cannot truncate to {length:,} tokens: {missing(lacking)}. The nearest length "
-                    f"that works is {nearest:,}; call checkpoint() where you may want to return",
+                    f"cannot truncate to {length:,} tokens: {what_is_missing(lacking)}. The "
+                    f"nearest length that works is {nearest:,}; call checkpoint() where you may "
+                    "want to return",
                     nearest,
                 )
+            self._share_cells(sequence, search, length)
+        if sequence.pin and sequence.pin.length > length:
+            self.prefixes.unpin(sequence, rank=0)
+        sequence.cut(length)
+        self.prefixes.move_cursor(sequence, sequence.cursor, length)
 
-        self._resume(track, search, length)
-        if track.pin and track.pin.length > length:
-            self.retention.unpin(track, rank=0)
-        if track.edited is None or length <= track.edited:
-            track.edited = None
-            track.chain.truncate(length)
-        if length < track.prompt_length:
-            track.prompt_length, track.media = 0, ()
-            track.schedule = Schedule((), track.schedule.interval)
-        if length < track.resend_length:
-            track.resend_length = 0
-        track.keep(length)
-        track.place = track.place.back_to(length)
-        self.retention.stay_bounded()
+    def rewind_search(self, sequence: SequenceState) -> ResumeSearch:
+        """A search of all that a sequence could go back to: its own cells first."""
+        own = [ResumeSource(sequence.length, sequence.index.tables)]
+        if sequence.pin:
+            own.append(ResumeSource(sequence.length, sequence.pin.tables))
+        others = self.prefixes.bounded_cells(sequence.cursor)
+        return ResumeSearch(sequence.index.positions, [*own, *others])
 
-    def release(self, track: Track, keep: bool) -> None:
-        retention = self.retention
-        retention.publish(track)
-        retention.note_use(track, keep)
-        retention.unpin(track, WANTED if keep else None)
-        if keep:
-            retention.keep_checkpoint(track)
-            if self.tier:
-                self.tier.keep(track)
-        for holding in track.holdings.values():
-            holding.release()
-        track.holdings = {}
-        del self.live[track]
-        retention.stay_bounded()
+    def release(self, sequence: SequenceState, keep: bool, abort_step: bool = False) -> None:
+        """Harmless if the sequence has been released already."""
+        if sequence not in self.live:
+            return
+        if abort_step and self.is_stepping(sequence):
+            self.abort_step(self.plan)
+        self.require_idle(sequence)
+        self.prefixes.finish(sequence, keep)
+        if keep and self._store:
+            self._store.keep(self.prefixes, sequence)
+        sequence.index.release_tables()
+        del self.live[sequence]
+
+    def clear(self) -> None:
+        self.prefixes.clear()
 
     def close(self) -> None:
-        self.abort_step()
-        for track in list(self.live):
-            self.release(track, keep=self.tier is not None)
-        self.retention.clear()
-        for pool in self.pools:
-            pool.close()
-        if self.tier:
-            self.tier.store.close()
+        self.abort_step(self.plan)
+        for sequence in list(self.live):
+            self.release(sequence, keep=self._store is not None)
+        self.clear()
+        self._closed = True
 
-    def rewind_search(self, track: Track) -> Search:
-        """A search of all that a sequence could go back to: its own rows first."""
-        own = [Offer(track.length, track.spans())]
-        if track.pin:
-            own.append(Offer(track.length, track.pin.spans))
-        return Search(track.runs, [*own, *self.retention.offers(track.place)])
+    # Questions
 
-    def require_room(self, pool: Pool, demand: int, what: str) -> None:
-        if demand > pool.ledger.room:
-            kind = pool.layout.kind
-            unit, setting = _SIZED_BY.get(kind, ("cells", "sequences or max_batch"))
-            raise CacheFullError(
-                f"{what} needs {demand:,} {unit} of the {kind} pool, but live sequences hold "
-                f"{pool.ledger.used:,} of its {pool.ledger.size:,}; "
-                f"release or shorten a sequence, ask for less, or raise {setting}"
-            )
+    def is_live(self, sequence: SequenceState) -> bool:
+        return sequence in self.live
 
-    def stats(self) -> Stats:
+    def is_stepping(self, sequence: SequenceState) -> bool:
+        return self.plan is not None and sequence in self.plan.members
+
+    def require_open(self) -> None:
+        if self._closed:
+            raise InvalidInputError("the cache is closed; make a new one")
+
+    def require_live(self, sequence: SequenceState) -> None:
+        if sequence not in self.live:
+            raise InvalidInputError("the sequence was released; begin a new one")
+
+    def require_idle(self, sequence: SequenceState) -> None:
+        self.require_live(sequence)
+        if self.is_stepping(sequence):
+            raise InvalidInputError("the sequence is in the open step; commit or abort that first")
+
+    def stats(self, empty_pools: Iterable[PoolStats]) -> Stats:
+        """`empty_pools` have the formats and bytes, which the books do not know."""
         pools = tuple(
-            pool.layout.stats(pool.ledger.used, pool.ledger.cached) for pool in self.pools
+            replace(empty, used=pool.refs.used, cached=pool.refs.evictable, free=pool.refs.free)
+            for empty, pool in zip(empty_pools, self.pools, strict=True)
         )
-        checkpoints = self.retention.checkpoints
+        checkpoints = self.prefixes.checkpoints
         return Stats(
             nbytes=sum(pool.nbytes for pool in pools),
             prompt_tokens=self._prompt_tokens,
             reused_tokens=self._reused_tokens,
-            evictions=self.retention.evictions,
+            evictions=self.prefixes.evictions,
             checkpoints=len(checkpoints.kept) + checkpoints.pinned,
             checkpoint_evictions=checkpoints.evictions,
             pools=pools,
             store_tokens=self._store_tokens,
-            store_errors=self.tier.store.guard.errors if self.tier else 0,
+            store_errors=self._store.errors if self._store else 0,
         )
 
-    def _match(self, track: Track) -> tuple[Place, Search, int]:
-        """How far a prompt is cached, the rows along it, and the greatest length they serve."""
-        place = self.retention.tree.match(track.chain, track.resend_length)
-        offers = [self.retention.cached_cells(place), *self.retention.offers(place)]
-        search, length = Search(track.runs, offers, follows_prompt=True), place.length
+    # The parts of beginning
+
+    def _new_sequence(self, prompt: Prompt) -> SequenceState:
+        self.require_open()
+        sequence = SequenceState.of(prompt, self.settings.block_size, self.prefixes.tree.start())
+        for pool in self.pools:
+            sequence.index.set_table(CellTable(pool.refs))
+        return sequence
+
+    def _match(self, sequence: SequenceState) -> Match:
+        """How far a prompt is cached, and the greatest length up to there that can be resumed."""
+        prefixes = self.prefixes
+        cursor = prefixes.tree.match(sequence.chain, sequence.resend_length, sequence.cursor)
+        sources = [prefixes.full_cells(cursor), *prefixes.bounded_cells(cursor)]
+        search = ResumeSearch(sequence.index.positions, sources, follows_prompt=True)
+        length = cursor.length
         if search.lacking(self.pools, length):
             length = search.greatest(self.pools, length)
-        return place, search, length
+        return Match(cursor, search, length)
 
-    def _resume(self, track: Track, search: Search, length: int) -> None:
-        """Give a track the rows for a `length` that no pool lacks."""
-        found = {pool: rows for pool in self.pools if (rows := search.rows(pool, length))}
-        for pool, (span, offer) in found.items():
-            old = track.holdings.get(pool)
-            if old and offer is search.offers[0]:
-                old.cut(length)
-                continue
-            track.holdings[pool] = pool.resume(span)
-            if old:
-                old.release()
-            if offer and offer.checkpoint:
-                self.retention.checkpoints.touch(offer.checkpoint)
-        track.length = length
-
-    def _reason(self, matched: int, last: int, lacking: list[Pool]) -> Reason:
+    def _reuse(
+        self, sequence: SequenceState, match: Match, stored: int = 0, from_store: int = 0
+    ) -> Reuse:
+        """Say why a match is no longer. The store may have matched further, up to `stored`."""
+        matched = max(match.cursor.length, stored)
+        lacking = match.search.lacking(self.pools, matched) if match.length < matched else []
         if not self.settings.prefix_caching:
-            return Reason.DISABLED
-        if lacking:
-            return Reason.STATE if any(pool.layout.states for pool in lacking) else Reason.WINDOW
-        return (
-            Reason.COLD if not matched else Reason.COMPLETE if matched == last else Reason.PARTIAL
-        )
+            reason = Reason.DISABLED
+        elif lacking:
+            reason = Reason.STATE if lacks_state(lacking) else Reason.WINDOW
+        elif not matched:
+            reason = Reason.COLD
+        else:
+            reason = Reason.COMPLETE if matched == sequence.resend_length else Reason.PARTIAL
+        return Reuse(match.length, matched, reason, from_store)
 
+    def _take_over(self, sequence: SequenceState, match: Match) -> None:
+        """Move a sequence on to a match's length, if that is ahead of it."""
+        if sequence.reuse.reason in (Reason.STATE, Reason.WINDOW):
+            # Prompts part here, so a checkpoint will let the next one resume.
+            self.schedule(sequence, [sequence.reuse.matched])
+        if match.length > sequence.length:
+            self._share_cells(sequence, match.search, match.length)
+            self._reused_tokens += match.length - sequence.length
+            sequence.length = match.length
+            self.prefixes.move_cursor(sequence, match.cursor, match.length)
+            if match.length in sequence.schedule.lengths:  # no step will end here, so take it now
+                self.prefixes.keep_checkpoint(sequence)
 
-_SIZED_BY = {PoolKind.FULL: ("cells", "capacity"), PoolKind.RECURRENT: ("slots", "sequences")}
-
-
-def missing(lacking: list[Pool]) -> str:
-    """What the pools lack, for an error message."""
-    if any(pool.layout.states for pool in lacking):
-        return "a recurrent state cannot be rewound, and none was kept there"
-    return f"the {lacking[0].layout.kind} pool has evicted rows that the next token would see"
+    def _share_cells(self, sequence: SequenceState, search: ResumeSearch, length: int) -> None:
+        """Give a sequence the cells to go on from a `length` that no pool lacks."""
+        for pool in self.pools:
+            source = search.source(pool, length)
+            assert source
+            if source.cells is not sequence.index.tables:
+                sequence.index.set_table(table_from(source, pool.refs, length))
+            if source.checkpoint:
+                self.prefixes.checkpoints.touch(source.checkpoint)

@@ -1,56 +1,62 @@
-"""From which lengths can a sequence go on? Prefix reuse, truncation and edits all ask.
+"""From which lengths can a sequence go on? Prefix reuse, truncation and edits all ask this.
 
-The answer is the greatest length that *every* pool accepts. That is not the least of each pool's
-best: a state saved at 100 and a window that serves only 120 agree on no length but 0.
+To go on from length `n`, each pool needs the cells of the tokens that token `n` sees. The answer
+is the greatest length at which *every* pool has them. That is not the least of each pool's best:
+a state saved at 100 and a window that serves only 120 agree on no length but 0.
 """
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from kvcache._util.arrays import Ints, Mask
-from kvcache._util.buffer import NOTHING
-from kvcache.cells.ledger import Ledger
-from kvcache.cells.runs import Runs
-from kvcache.cells.span import Span
-from kvcache.pools.base import Pool
+from kvcache._util.arrays import NOTHING, Mask
+from kvcache.cells.index import PositionRuns
+from kvcache.cells.refs import CellRefs
+from kvcache.cells.table import CellTable, Span
+from kvcache.core.pools import Pool
 from kvcache.prefix.checkpoints import Checkpoint
+from kvcache.stats import PoolKind
 
 
-@dataclass(frozen=True)
-class Offer:
-    """Rows that someone has, of a sequence whose first `shared` tokens are ours too."""
+class ResumeSource(NamedTuple):
+    """Cells that someone holds, by pool, for a sequence whose first `shared` tokens are ours."""
 
     shared: int
-    spans: dict[Ledger, Span]
+    cells: Mapping[CellRefs, Span | CellTable]
     checkpoint: Checkpoint | None = None
 
 
-@dataclass(frozen=True)
-class Search:
-    """A search among `offers`, earlier ones first, for a sequence with the positions `runs`.
+NO_CELLS = ResumeSource(0, {})
+"""The source for a pool in which the next token sees nothing earlier, as at length 0."""
 
-    The token after the resumed ones is one position on. If the sequence `follows_prompt`, it may
-    instead repeat the last position, and then it sees further back.
+
+class ResumeSearch(NamedTuple):
+    """Looks through `sources`, earlier ones first, for a sequence with the given positions.
+
+    It owns nothing and changes nothing. The token after the resumed ones is one position on. If
+    the sequence `follows_prompt`, it may instead repeat the last position, and see further back.
     """
 
-    runs: Runs
-    offers: Sequence[Offer]
+    runs: PositionRuns
+    sources: Sequence[ResumeSource]
     follows_prompt: bool = False
 
-    def rows(self, pool: Pool, length: int) -> tuple[Span, Offer | None] | None:
-        """The pool's rows to go on from `length`, and whose they are; None if nobody has them."""
-        first = self._firsts(pool, length, length).item()
-        for offer in self.offers:
-            span = offer.spans.get(pool.ledger)
-            if span is not None and span.start <= first and length <= min(span.stop, offer.shared):
-                return span.between(0, length), offer
-        return (Span(length, NOTHING), None) if first >= length else None
+    def source(self, pool: Pool, length: int) -> ResumeSource | None:
+        """Who has the pool's cells to go on from `length`; None if nobody has."""
+        position = self.runs.at(length - 1) + 1 if length else 0
+        if self.follows_prompt and length < self.runs.stop:
+            position = min(position, self.runs.at(length))
+        first = pool.visibility.first(self.runs, length, position)
+        for source in self.sources:
+            held = source.cells.get(pool.refs)
+            if held is not None and held.start <= first and length <= min(held.stop, source.shared):
+                return source
+        return NO_CELLS if first == length else None
 
     def lacking(self, pools: Iterable[Pool], length: int) -> list[Pool]:
         """The pools that cannot go on from `length`."""
-        return [pool for pool in pools if self.rows(pool, length) is None]
+        return [pool for pool in pools if self.source(pool, length) is None]
 
     def greatest(self, pools: Iterable[Pool], most: int) -> int:
         """The greatest length up to `most` that no pool lacks; 0 always works. O(most)."""
@@ -59,21 +65,35 @@ class Search:
     def served(self, pools: Iterable[Pool], most: int) -> Mask:
         """For each length from 0 to `most`, whether no pool lacks it."""
         lengths = np.arange(most + 1)
+        positions = np.append(0, self.runs.between(0, most) + 1)
+        if self.follows_prompt:
+            planned = self.runs.between(0, min(most + 1, self.runs.stop))
+            positions[: len(planned)] = np.minimum(positions[: len(planned)], planned)
         agreed = np.ones(most + 1, np.bool_)
         for pool in pools:
-            firsts = self._firsts(pool, 0, most)
-            works = firsts >= lengths
-            for offer in self.offers:
-                if (span := offer.spans.get(pool.ledger)) is not None:
-                    works[firsts.searchsorted(span.start) : min(span.stop, offer.shared) + 1] = True
+            firsts = pool.visibility.firsts(self.runs, lengths, positions)
+            works = firsts == lengths
+            for source in self.sources:
+                if (held := source.cells.get(pool.refs)) is not None:
+                    works[firsts.searchsorted(held.start) : min(held.stop, source.shared) + 1] = (
+                        True
+                    )
             agreed &= works
         return agreed
 
-    def _firsts(self, pool: Pool, least: int, most: int) -> Ints:
-        following = self.runs.positions(max(least - 1, 0), most) + 1
-        if least == 0:
-            following = np.append(0, following)
-        if self.follows_prompt:
-            planned = self.runs.positions(least, min(most + 1, self.runs.stop))
-            following[: len(planned)] = np.minimum(following[: len(planned)], planned)
-        return pool.first_needed(self.runs, np.arange(least, most + 1), following)
+
+def table_from(source: ResumeSource, refs: CellRefs, length: int) -> CellTable:
+    """A new table that shares a source's cells up to `length`."""
+    held = source.cells.get(refs, Span(length, NOTHING))
+    return CellTable(refs, held.between(0, length))
+
+
+def lacks_state(lacking: Iterable[Pool]) -> bool:
+    return any(pool.kind is PoolKind.RECURRENT for pool in lacking)
+
+
+def what_is_missing(lacking: list[Pool]) -> str:
+    """For an error message."""
+    if lacks_state(lacking):
+        return "a recurrent state cannot be rewound, and none was kept there"
+    return f"the {lacking[0].kind} pool has evicted rows that the next token would see"

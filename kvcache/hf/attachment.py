@@ -10,13 +10,13 @@ from typing import Any, NoReturn, Self
 import torch
 
 from kvcache.cache import Cache
+from kvcache.core.settings import Settings
 from kvcache.errors import InvalidInputError, UnsupportedError
 from kvcache.hf import call, outputs
 from kvcache.hf.batch import Batch
 from kvcache.hf.identity import Identity
 from kvcache.hf.limits import limits
 from kvcache.hf.passes import Passes
-from kvcache.settings import Settings
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
@@ -25,12 +25,15 @@ class Attachment:
     """`settings` are those that `cache` was made with. Calls from several threads take turns."""
 
     def __init__(self, model: Any, cache: Cache, settings: Mapping[str, Any]) -> None:
-        if not settings.get("tensors", True):
-            raise InvalidInputError("a model needs its keys and values; leave tensors=False out")
+        checked = Settings(cache.capacity, **settings)
+        if checked.tensors is not True:
+            raise InvalidInputError(
+                f"a model needs its keys and values; leave tensors={checked.tensors!r} out"
+            )
         self._model, self._cache, self._stock_generate = model, cache, model.generate
         self._passes, self._identity = Passes(model, model.forward, cache), Identity(model)
         self._config = model.config.get_text_config(decoder=True)
-        self._limits = limits(self._config, cache.layers, Settings(cache.capacity, **settings))
+        self._limits = limits(self._config, cache.layers, checked)
         self._turn = threading.RLock()
         self._live: list[Batch] = []
         self._generating = 0

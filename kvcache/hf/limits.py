@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from kvcache.core.settings import Settings
 from kvcache.layers import Attention, Layer, Recurrent
-from kvcache.settings import Settings
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kvcache._util.inputs import MAX_ID
+from kvcache.core.pools import PoolLayout
+from kvcache.core.settings import Settings
 from kvcache.errors import InvalidInputError, UnsupportedError
 from kvcache.layers import Attention, Layer, Recurrent, checked_layers
 from kvcache.models.fields import Architecture
-from kvcache.pools.layout import PoolLayout, lay_out
-from kvcache.settings import Settings
 from kvcache.stats import PoolKind, PoolStats
 from kvcache.tensors.formats.table import named
+from kvcache.tensors.layout import CacheLayout
 
 _LLAMA_CPP_WINDOWS = (
     "gemma",
@@ -39,8 +40,11 @@ def plan(layers: Iterable[Layer], capacity: int, **cache_arguments: Any) -> Plan
     if unknown := set(cache_arguments) - {field.name for field in dataclasses.fields(Settings)}:
         raise InvalidInputError(f"a cache has no setting {min(unknown)!r}")
     layers, settings = checked_layers(layers), Settings(capacity, **cache_arguments)
-    pools = lay_out(layers, settings)
-    return _plan(pools, _total(pools) - _total(lay_out(layers, replace(settings, checkpoints=0))))
+    whole, bare = (
+        _plan(map(layout.stats, layout.pools))
+        for layout in (CacheLayout(layers, s) for s in (settings, replace(settings, checkpoints=0)))
+    )
+    return replace(whole, checkpoint_bytes=whole.nbytes - bare.nbytes)
 
 
 def plan_llama_cpp(model: Architecture, capacity: int, **cache_arguments: Any) -> Plan:
@@ -64,12 +68,12 @@ def plan_llama_cpp(model: Architecture, capacity: int, **cache_arguments: Any) -
         if pool.kind is PoolKind.RECURRENT:
             return settings.sequences
         cells = min(
-            capacity, (pool.reach.limit or capacity) * settings.sequences + settings.max_batch
+            capacity, (pool.visibility.limit or capacity) * settings.sequences + settings.max_batch
         )
         return -(-cells // _LLAMA_CPP_PADDING) * _LLAMA_CPP_PADDING
 
-    apart = lay_out(tuple(map(theirs, model.layers)), replace(settings, capacity=2**63))
-    return _plan([replace(pool, size=size(pool)) for pool in apart], 0)
+    apart = CacheLayout(tuple(map(theirs, model.layers)), replace(settings, capacity=2**63))
+    return _plan(apart.stats(replace(pool, size=size(pool))) for pool in apart.pools)
 
 
 def longest_context(nbytes_at: Callable[[int], int], room: int) -> int | None:
@@ -83,10 +87,6 @@ def longest_context(nbytes_at: Callable[[int], int], room: int) -> int | None:
     return fits
 
 
-def _total(pools: Iterable[PoolLayout]) -> int:
-    return sum(pool.nbytes for pool in pools)
-
-
-def _plan(pools: Iterable[PoolLayout], checkpoint_bytes: int) -> Plan:
-    stats = tuple(pool.stats() for pool in pools)
-    return Plan(sum(pool.nbytes for pool in stats), stats, checkpoint_bytes)
+def _plan(pools: Iterable[PoolStats]) -> Plan:
+    stats = tuple(pools)
+    return Plan(sum(pool.nbytes for pool in stats), stats, checkpoint_bytes=0)

@@ -6,88 +6,126 @@ from collections.abc import Iterator
 import numpy as np
 
 from kvcache._util.arrays import Ints
+from kvcache.cells.table import Span
 from kvcache.core.manager import Manager
+from kvcache.core.pools import Pool, Visibility
 from kvcache.pictures.canvas import Ink, Line, Shade, grid, words
-from kvcache.pools.attention import AttentionPool
-from kvcache.pools.base import Pool
-from kvcache.pools.reach import Reach
+from kvcache.prefix.chain import stride_in
+from kvcache.prefix.tree import PrefixCursor
+from kvcache.stats import PoolKind
 
 _MOST_CELLS = 48  # one by one; more are drawn as stretches
 _MOST_STRETCHES = 16
 _CACHED, _FREE = Ink("+", Shade.CACHED), Ink(".", Shade.EMPTY)
 
 
-def rule_name(reach: Reach) -> str:
-    kind = "window" if reach.window else "chunk" if reach.chunk else "exact"
-    return f"{kind} {reach.limit:,}" if reach.limit else "full"
+def rule_name(rule: Visibility) -> str:
+    kind = "window" if rule.window else "chunk" if rule.chunk else "exact"
+    return f"{kind} {rule.limit:,}" if rule.limit else "full"
 
 
 def pool_name(pool: Pool) -> str:
-    return "state" if pool.layout.states else rule_name(pool.layout.reach)
+    return "state" if pool.kind is PoolKind.RECURRENT else rule_name(pool.visibility)
 
 
 def cells(manager: Manager) -> Iterator[Line]:
     yield from words("Cells (letters are the sequences that hold one; + is cached; . is free)")
     for number, pool in enumerate(manager.pools):
-        ledger, unit = pool.ledger, "slot" if pool.layout.states else "cell"
-        counts = f"{ledger.used:,} used, {ledger.cached:,} cached, {ledger.free:,} free"
+        refs, unit = pool.refs, "slot" if pool.kind is PoolKind.RECURRENT else "cell"
+        size = f"{refs.size:,} {unit}s" + f" in pages of {refs.page_size:,}" * (refs.page_size > 1)
+        counts = f"{refs.used:,} used, {refs.evictable:,} cached, {refs.free:,} free"
         yield from [[]] * bool(number)
-        yield from words(f"{pool_name(pool)} pool, {ledger.size:,} {unit}s: {counts}", 2)
-        taken = np.flatnonzero(ledger.refs | ledger.holds)
-        if len(taken) > _MOST_CELLS:
+        yield from words(f"{pool_name(pool)} pool, {size}: {counts}", 2)
+        taken = np.flatnonzero(refs.live | refs.cached)
+        if len(taken) * refs.page_size > _MOST_CELLS:
             yield from _stretches(manager, pool, taken, unit)
         elif len(taken):
             yield from _one_by_one(manager, pool, taken, unit)
 
 
-def _one_by_one(manager: Manager, pool: Pool, taken: Ints, unit: str) -> list[Line]:
-    holders, size = _holders(manager, pool, taken), pool.ledger.size
-    labelled = [pool.array.tokens, pool.array.positions] if isinstance(pool, AttentionPool) else []
-    shown = range(size) if size <= 16 else [*taken.tolist(), *[size] * (taken.item(-1) < size - 1)]
+def _one_by_one(manager: Manager, pool: Pool, pages: Ints, unit: str) -> list[Line]:
+    holders, size, page_size = _holders(manager, pool, pages), pool.refs.size, pool.refs.page_size
+    taken = (pages[:, None] * page_size + np.arange(page_size)).ravel().tolist()
+    facts = [] if pool.kind is PoolKind.RECURRENT else ["token", "position"]
+    contents = _contents(manager, pool) if facts else {}
+    shown = range(size) if size <= 16 else [*taken, *[size] * (taken[-1] < size - 1)]
     columns, last = [], -1
     for cell in shown:
         if cell > last + 1:
-            columns.append([Ink(".."), *(Ink("") for _ in labelled), Ink("..", Shade.EMPTY)])
+            columns.append([Ink(".."), *(Ink("") for _ in facts), Ink("..", Shade.EMPTY)])
         if cell < size:
-            labels = (Ink(str(array[cell]) if cell in holders else "") for array in labelled)
-            columns.append([Ink(str(cell)), *labels, holders.get(cell, _FREE)])
+            known = (Ink(str(fact)) for fact in contents.get(cell, [""] * len(facts)))
+            columns.append([Ink(str(cell)), *known, holders.get(cell // page_size, _FREE)])
         last = cell
-    return grid([unit, *["token", "position"] * bool(labelled), "held by"], columns)
+    return grid([unit, *facts, "held by"], columns)
 
 
-def _stretches(manager: Manager, pool: Pool, taken: Ints, unit: str) -> Iterator[Line]:
-    changes = (np.diff(taken) > 1) | (np.diff(pool.ledger.refs[taken]) != 0)
-    for _, held in _holdings(manager, pool):
-        changes |= np.diff(np.isin(taken, held))
-    ends = np.append(np.flatnonzero(changes), len(taken) - 1)
-    firsts, lasts = taken[np.append(0, ends[:-1] + 1)], taken[ends]
-    holders = _holders(manager, pool, firsts[:_MOST_STRETCHES])
+def _stretches(manager: Manager, pool: Pool, pages: Ints, unit: str) -> Iterator[Line]:
+    changes = (np.diff(pages) > 1) | (np.diff(pool.refs.live[pages]) != 0)
+    for _, held in _pages_by_sequence(manager, pool):
+        changes |= np.diff(np.isin(pages, held))
+    ends = np.append(np.flatnonzero(changes), len(pages) - 1)
+    firsts, lasts = pages[np.append(0, ends[:-1] + 1)], pages[ends]
+    holders, size = _holders(manager, pool, firsts[:_MOST_STRETCHES]), pool.refs.page_size
     for first, last in zip(firsts[:_MOST_STRETCHES].tolist(), lasts.tolist(), strict=False):
         text, shade = holders[first]
-        yield [Ink(f"  {unit}s {first:>9,} to {last:>9,} "), Ink(f" {text}", shade)]
+        extent = f"  {unit}s {first * size:>9,} to {(last + 1) * size - 1:>9,} "
+        yield [Ink(extent), Ink(f" {text}", shade)]
     if len(firsts) > _MOST_STRETCHES:
         yield from words(f"and {len(firsts) - _MOST_STRETCHES:,} more stretches", 2)
 
 
-def _holders(manager: Manager, pool: Pool, wanted: Ints) -> dict[int, Ink]:
+def _holders(manager: Manager, pool: Pool, pages: Ints) -> dict[int, Ink]:
     names = collections.defaultdict(list)
-    for name, held in _holdings(manager, pool):
-        for cell in wanted[np.isin(wanted, held)].tolist():
-            names[cell].append(name)
+    for name, held in _pages_by_sequence(manager, pool):
+        for page in pages[np.isin(pages, held)].tolist():
+            names[page].append(name)
 
-    def ink(cell: int) -> Ink:
-        own = "".join(names[cell])
+    def ink(page: int) -> Ink:
+        own = "".join(names[page])
         if len(own) > 1:
             return Ink(own if len(own) <= 4 else f"{own[:2]}..", Shade.SHARED)
-        if own or pool.ledger.refs[cell]:  # an open step's next state is in no span yet
+        if own or pool.refs.live[page]:  # an open step's cells are in no sequence's table yet
             return Ink(own or "step", Shade.OWNED)
         return _CACHED
 
-    return {cell: ink(cell) for cell in wanted.tolist()}
+    return {page: ink(page) for page in pages.tolist()}
 
 
-def _holdings(manager: Manager, pool: Pool) -> Iterator[tuple[str, Ints]]:
-    for track in manager.live:
-        ends = [track.spans(), *([track.pin.spans] if track.pin else [])]
-        spans = [each[pool.ledger] for each in ends if pool.ledger in each]
-        yield track.name, np.concatenate([span.cells for span in spans])
+def _pages_by_sequence(manager: Manager, pool: Pool) -> Iterator[tuple[str, Ints]]:
+    for sequence in manager.live:
+        tables = sequence.tables_in(pool.refs)
+        yield sequence.name, np.concatenate([table.pages for table in tables])
+
+
+def _contents(manager: Manager, pool: Pool) -> dict[int, tuple[int, int]]:
+    """The token and the position of each cell that has a committed row."""
+    found: dict[int, tuple[int, int]] = {}
+
+    def note(span: Span, tokens: Ints, positions: Ints) -> None:
+        own = slice(span.start, span.stop)
+        facts = zip(tokens[own].tolist(), positions[own].tolist(), strict=True)
+        found.update(zip(span.cells.tolist(), facts, strict=True))
+
+    prefixes = manager.prefixes
+    if pool is prefixes.full:
+        for node in prefixes.tree.nodes():
+            note(Span(node.start, node.cells.values), *_prefix(PrefixCursor(node, node.stop)))
+    else:
+        for checkpoint in prefixes.checkpoints.kept:
+            note(checkpoint.spans[pool.refs], *_prefix(checkpoint.cursor))
+    for sequence in manager.live:
+        index = sequence.index
+        for table in sequence.tables_in(pool.refs):
+            note(table.span(), index.tokens.values, index.positions.between(0, table.stop))
+    return found
+
+
+def _prefix(cursor: PrefixCursor) -> tuple[Ints, Ints]:
+    """The tokens and positions of a cached prefix. The tree has positions only as its marks."""
+    nodes = [node for node, _ in cursor.path()][::-1]
+    tokens = np.concatenate([node.tokens.values for node in nodes])
+    strides = np.ones_like(tokens)
+    for index, context in (mark for node in nodes for mark in node.marks):
+        strides[index:] = stride_in(context)
+    return tokens, strides.cumsum() - 1

@@ -6,28 +6,32 @@ from collections.abc import Iterator
 from kvcache.core.manager import Manager
 from kvcache.pictures.canvas import WIDTH, Ink, Line, Shade, words
 from kvcache.pictures.cells import pool_name
-from kvcache.prefix.node import Node
-from kvcache.prefix.schedule import WANTED
+from kvcache.prefix.checkpoints import WANTED
+from kvcache.prefix.tree import Node
+from kvcache.stats import PoolKind
 
 _MOST_LINES = 24
 _DEEPEST = 8
 
 
 def checkpoints(manager: Manager) -> Iterator[Line]:
-    books = manager.retention.checkpoints
+    books = manager.prefixes.checkpoints
     found = [(c.length, "periodic" if c.rank < WANTED else "kept", c.spans) for c in books.kept]
-    found += [(t.pin.length, f"pinned by {t.name}", t.pin.spans) for t in manager.live if t.pin]
-    if manager.pools == [manager.retention.full]:
+    for sequence in manager.live:
+        if pin := sequence.pin:
+            spans = {refs: table.span() for refs, table in pin.tables.items()}
+            found.append((pin.length, f"pinned by {sequence.name}", spans))
+    if manager.pools == [manager.prefixes.full]:
         yield from words("Checkpoints: full attention needs none")
         return
     yield from words(f"Checkpoints: {len(found):,} of {books.limit:,}")
     for length, kind, spans in sorted(found, key=lambda each: each[0])[:_MOST_LINES]:
         held = [
             f"state in slot {span.cells[0]:,}"
-            if pool.layout.states
+            if pool.kind is PoolKind.RECURRENT
             else f"{pool_name(pool)} rows {span.start:,} to {span.stop - 1:,}"
             for pool in manager.pools
-            if (span := spans.get(pool.ledger)) is not None and len(span.cells)
+            if (span := spans.get(pool.refs)) is not None and len(span.cells)
         ]
         yield from words(f"length {length:,}, {kind}: {'; '.join(held) or 'no rows'}", 2)
     if len(found) > _MOST_LINES:
@@ -35,12 +39,12 @@ def checkpoints(manager: Manager) -> Iterator[Line]:
 
 
 def tree(manager: Manager) -> Iterator[Line]:
-    root, ends = manager.retention.tree.root, collections.defaultdict(list)
-    for track in manager.live:
-        node, length = track.place.find()
-        ends[node].append(f"{track.name} at {length:,}")
+    root, ends = manager.prefixes.tree.root, collections.defaultdict(list)
+    for sequence in manager.live:
+        node, length = sequence.cursor.find()
+        ends[node].append(f"{sequence.name} at {length:,}")
     yield from words(
-        f"Prefix tree: {manager.retention.tree.size:,} tokens (first and last index: tokens)"
+        f"Prefix tree: {manager.prefixes.tree.size:,} tokens (first and last index: tokens)"
     )
     stack = _below(root, "  ")
     for _ in range(_MOST_LINES):

@@ -9,17 +9,16 @@ import math
 from typing import NamedTuple
 
 from kvcache.prefix.lifetimes import Lifetimes
-from kvcache.prefix.node import UNSTAMPED, Stamp
-from kvcache.prefix.order import Order, Visit
+from kvcache.prefix.policy import UNSTAMPED, EvictionPolicy, FinishedRequest, Stamp
 
-# A kind is a family, a count, and the size of the request's new part.
-_NEW = 0  # first seen now; the count is of the conversation's earlier turns
-_TAIL = 1  # likewise, but from the prompt's last block on, which a next turn may rewrite
-_SEEN = 2  # the count is of its own returns
-_COUNTS, _SIZES = 6, 14  # both in powers of two
+# Prefixes are sorted into kinds by a family, a count, and the size of the request's new part.
+_NEW = 0  # the family of tokens first seen now; the count is of the conversation's earlier turns
+_TAIL = 1  # the same from the prompt's last block on, which a next turn may rewrite
+_SEEN = 2  # the family of tokens seen before; the count is of the times that they came back
+_COUNTS, _SIZES = 6, 14  # how many counts and sizes are told apart, each a power of two
 
-_PROBES = 4  # in a new part
-_LEAST_PERIOD = 16
+_PROBES = 4  # how many probes are spread over the new part of a request
+_LEAST_PERIOD = 16  # in requests
 
 
 class _Probe(NamedTuple):
@@ -28,29 +27,29 @@ class _Probe(NamedTuple):
     turn: int
 
 
-class Adaptive(Order):
+class Adaptive(EvictionPolicy):
     def __init__(self) -> None:
         super().__init__()
         self._lifetimes = Lifetimes(3, _COUNTS * _SIZES)
         self._probes: dict[bytes, _Probe] = {}
         self._in_slot: dict[int, bytes] = {}
-        self._now = self._next_lesson = self._next_valuing = 0
+        self._now = self._next_fit = self._next_sort = 0
 
-    def stamps(self, visit: Visit) -> dict[int, Stamp]:
+    def stamps(self, request: FinishedRequest) -> dict[int, Stamp]:
         self._tick()
-        block, digests = visit.chain.block_size, visit.chain.blocks(visit.length)
+        block, digests = request.chain.block_size, request.chain.blocks(request.length)
         found = {n: self._probes.pop(d) for n, d in enumerate(digests, 1) if d in self._probes}
         for probe in found.values():
             self._lifetimes.end(probe.slot, self._now)
         returns = {n: probe.returns + 1 for n, probe in found.items()}
 
         deepest = max(found, default=0)
-        known = max(deepest, min(visit.matched // block, len(digests)))
-        # What many come back to is a shared beginning, and not an earlier turn of this one.
+        known = max(deepest, min(request.matched // block, len(digests)))
+        # A prefix that came back more than twice is a shared system prompt, not an earlier turn.
         turn = found[deepest].turn + 1 if returns.get(known, math.inf) <= 2 else 0
         if known > deepest:
             returns[known] = 1
-        body = max(min((visit.prompt - 1) // block, len(digests)), known)
+        body = max(min((request.prompt - 1) // block, len(digests)), known)
         size = body - known
 
         kinds = {n: _kind(_SEEN, count, size) for n, count in returns.items()}
@@ -59,32 +58,32 @@ class Adaptive(Order):
         if len(digests) > body:
             kinds[len(digests)] = _kind(_TAIL, turn, size)
         for n, kind in kinds.items():
-            self._leave(digests[n - 1], kind, returns.get(n, 0), turn)
+            self._leave_probe(digests[n - 1], kind, returns.get(n, 0), turn)
 
         ends = {kind: n * block for n, kind in kinds.items()}
         last = kinds.get(len(digests), _kind(_TAIL, turn, size))
-        ends[last] = visit.length
+        ends[last] = request.length
         return {stop: (kind, self._now) for kind, stop in sorted(ends.items(), key=lambda e: e[1])}
 
     def worth(self, stamp: Stamp) -> float:
         kind, when = (_kind(_NEW, 0, 0), self._now) if stamp is UNSTAMPED else stamp
         return self._lifetimes.worth(kind, self._now - when)
 
-    def _leave(self, digest: bytes, kind: int, returns: int, turn: int) -> None:
+    def _leave_probe(self, digest: bytes, kind: int, returns: int, turn: int) -> None:
         slot = self._lifetimes.begin(kind, self._now)
         if (oldest := self._probes.get(self._in_slot.get(slot, b""))) and oldest.slot == slot:
             del self._probes[self._in_slot[slot]]
         self._probes[digest], self._in_slot[slot] = _Probe(slot, returns, turn), digest
 
     def _tick(self) -> None:
-        """Learning and sorting are spaced out, so that each costs little for a request."""
+        """Count a request. Fitting the rates and sorting the leaves are slow, so they are rare."""
         self._now += 1
-        if self._now >= self._next_lesson:
+        if self._now >= self._next_fit:
             self._lifetimes.learn(self._now)
-            self._next_lesson = self._now + min(max(self._now // 8, _LEAST_PERIOD), 256)
-        if self._now >= self._next_valuing:
+            self._next_fit = self._now + min(max(self._now // 8, _LEAST_PERIOD), 256)
+        if self._now >= self._next_sort:
             self._revalue()
-            self._next_valuing = self._now + max(len(self) // 16, _LEAST_PERIOD)
+            self._next_sort = self._now + max(len(self) // 16, _LEAST_PERIOD)
 
 
 def _kind(family: int, count: int, size: int) -> int:

@@ -1,4 +1,4 @@
-"""The one hash chain, which names every prefix of a sequence.
+"""The hash chain, which gives every prefix of a sequence a name: its digest.
 
 A prefix is its tokens and its *marks*. A mark stands where something other than token ids starts
 to shape the rows: the salt and adapter at index 0, and each change of media or of the stride of
@@ -8,6 +8,8 @@ the positions. Two prefixes with equal tokens and equal marks have the same rows
 
 A digest is asked for by its length in tokens, never by a block number. So nothing can be filed
 under the wrong prefix by counting in blocks of another size.
+
+Stores file their entries under these digests, so the bytes that are hashed must never change.
 """
 
 import copy
@@ -22,8 +24,8 @@ import numpy as np
 
 from kvcache._util.arrays import Ints
 from kvcache._util.buffer import Buffer
+from kvcache._util.inputs import Label
 
-Label: TypeAlias = str | bytes | int
 Mark: TypeAlias = tuple[int, bytes]
 """An index, and what holds from that token on. Empty bytes mean plain text."""
 
@@ -51,8 +53,25 @@ def tagged(tag: bytes, value: Label | None) -> bytes:
     return tag + struct.pack("<Q", len(data)) + data
 
 
+def scope_for(salt: Label | None, adapter: Label | None) -> bytes:
+    """What sets a whole sequence apart from others with the same tokens."""
+    return tagged(b"S", salt) + tagged(b"L", adapter)
+
+
+def stride_in(context: bytes) -> int:
+    """How far apart the positions are, from a mark with this context on."""
+    while context:
+        end = 9 + struct.unpack_from("<Q", context, 1)[0]
+        if context.startswith(b"P"):
+            return int(context[10:end], 16)
+        context = context[end:]
+    return 1
+
+
 def marks_for(media: Sequence[Media], positions: Ints | None) -> list[Mark]:
     """The marks of a prompt. Its media are in order, and plain text follows it."""
+    if positions is None and not media:
+        return []
     strides = np.ones(1, np.int64)
     if positions is not None:
         strides = np.append(np.diff(positions, prepend=-1), 1)
@@ -71,8 +90,8 @@ def marks_for(media: Sequence[Media], positions: Ints | None) -> list[Mark]:
     return marks
 
 
-class Chain:
-    """The digests of one sequence's prefixes. Each block is hashed once, when first needed."""
+class HashChain:
+    """Owns one sequence's marks and digests. Each block is hashed once, when first needed."""
 
     def __init__(self, tokens: Buffer, block_size: int, scope: bytes, marks: list[Mark]) -> None:
         self.tokens = tokens
@@ -86,7 +105,7 @@ class Chain:
         """The scope and the marks, from which the same chain can be made again."""
         return self._scope, self._marks.copy()
 
-    def fork(self, tokens: Buffer) -> "Chain":
+    def fork(self, tokens: Buffer) -> "HashChain":
         """The same chain, over a copy of its tokens."""
         twin = copy.copy(self)
         twin.tokens, twin._digests = tokens, self._digests.copy()
@@ -101,7 +120,7 @@ class Chain:
 
     def marks(self, start: int, stop: int) -> list[Mark]:
         """The marks of the tokens `start .. stop - 1`."""
-        marks = between(self._marks, start, stop)
+        marks = between(self._marks, start, stop) if self._marks else []
         if start == 0 < stop and self._scope:
             own = marks.pop(0)[1] if marks and marks[0][0] == 0 else b""
             marks.insert(0, (0, self._scope + own))

@@ -5,30 +5,63 @@ It has no hash of its own, and goes when that token does.
 """
 
 import itertools
+import sys
+from bisect import bisect_right
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from kvcache._util.arrays import Ints, Mask
-from kvcache.cells.ledger import Ledger
-from kvcache.cells.span import Span
+from kvcache.cells.refs import CellRefs
+from kvcache.cells.table import CellTable, Span
 from kvcache.errors import audit
-from kvcache.prefix.node import Place
-from kvcache.prefix.schedule import WANTED
+from kvcache.prefix.tree import PrefixCursor
+
+WANTED = sys.maxsize
+"""The rank of a checkpoint that was taken for a reason, and not just because one was due."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """When a sequence's checkpoints are due: at the sorted `lengths`, and at each `interval`."""
+
+    lengths: tuple[int, ...] = ()
+    interval: int | None = None
+
+    def next_after(self, length: int) -> int:
+        later = bisect_right(self.lengths, length)
+        periodic = (length // self.interval + 1) * self.interval if self.interval else sys.maxsize
+        return min((periodic, *self.lengths[later : later + 1]))
+
+    def rank(self, length: int) -> int | None:
+        """How long to keep the checkpoint that is due at `length`; None if none is.
+
+        The k-th periodic one ranks by the power of two in k. Dropping the lowest first doubles
+        the spacing again and again, so the rest stay spread over the whole sequence.
+        """
+        if self.lengths and length <= self.lengths[-1] and length in self.lengths:
+            return WANTED
+        if not self.interval or length % self.interval:
+            return None
+        k = length // self.interval
+        return (k & -k).bit_length()
 
 
 @dataclass(eq=False)
 class Checkpoint:
-    place: Place
+    cursor: PrefixCursor
     length: int
-    spans: dict[Ledger, Span]
+    spans: dict[CellRefs, Span]
     rank: int
     last_used: int = 0
 
 
 class Checkpoints:
-    """At most `limit` checkpoints, less those that live sequences have `pinned`."""
+    """Owns the kept checkpoints, and one cached reference to each of their cells.
+
+    There are at most `limit`, less those that live sequences have `pinned`.
+    """
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
@@ -37,24 +70,35 @@ class Checkpoints:
         self.kept: dict[Checkpoint, None] = {}  # a set, in a repeatable order
         self._clock = itertools.count(1)
 
-    def at(self, place: Place, length: int) -> Checkpoint | None:
-        """The checkpoint at `length` on the way to `place`."""
-        return place.back_to(length).find()[0].checkpoints.get(length) if self.kept else None
+    def at(self, cursor: PrefixCursor, length: int) -> Checkpoint | None:
+        """The checkpoint at `length` on the way to `cursor`."""
+        return cursor.back_to(length).find()[0].checkpoints.get(length) if self.kept else None
+
+    def along(self, cursor: PrefixCursor) -> list[Checkpoint]:
+        """The checkpoints on the way to `cursor`, the shortest first."""
+        path = cursor.path()
+        found = (c for node, stop in path for c in node.checkpoints.values() if c.length <= stop)
+        return sorted(found, key=lambda checkpoint: checkpoint.length)
 
     def add(
-        self, place: Place, spans: Mapping[Ledger, Span], rank: int, spared: Checkpoint | None
+        self,
+        cursor: PrefixCursor,
+        tables: Mapping[CellRefs, CellTable],
+        rank: int,
+        spared: Checkpoint | None,
     ) -> None:
-        """Keep `spans`, which end at `place`, unless that would displace `spared`."""
-        node, length = place.find()
+        """Keep the cells of `tables`, which end at `cursor`, unless that would evict `spared`."""
+        node, length = cursor.find()
         if length in node.checkpoints:
             self.touch(node.checkpoints[length], rank)
             return
-        if not self.make_room(spared, periodic=rank < WANTED):
+        if not self._make_room(spared, periodic=rank < WANTED):
             return
-        new = Checkpoint(place, length, {pool: span.copy() for pool, span in spans.items()}, rank)
-        self._share_rows(new)
-        for ledger, span in new.spans.items():
-            ledger.hold(span.cells)
+        spans = {refs: table.span().copy() for refs, table in tables.items()}
+        new = Checkpoint(cursor, length, spans, rank)
+        self._share_cells(new)
+        for refs, span in spans.items():
+            refs.cache(span.cells)
         node.checkpoints[length] = new
         self.kept[new] = None
         self.touch(new, rank)
@@ -63,10 +107,50 @@ class Checkpoints:
         checkpoint.rank = max(checkpoint.rank, rank)
         checkpoint.last_used = next(self._clock)
 
-    def make_room(self, spared: Checkpoint | None, periodic: bool = False) -> bool:
-        """See that one more fits, without displacing `spared`; return whether it does.
+    def count_pin(self, spared: Checkpoint | None) -> None:
+        """Make room for one more pin. `spared` is evicted only if nothing else can be."""
+        if not self._make_room(spared):
+            self._make_room(None)
+        self.pinned += 1
 
-        Periodic checkpoints go first, so a new one can displace only its own kind.
+    def uncount_pin(self) -> None:
+        self.pinned -= 1
+
+    def evict(self, refs: CellRefs, unwanted: Callable[[Ints], Mask]) -> None:
+        """Drop each checkpoint that has a cell which `unwanted` picks, the least worth first."""
+        for checkpoint in sorted(self.kept, key=_worth):
+            if unwanted(checkpoint.spans[refs].cells).any():
+                self.drop(checkpoint)
+
+    def drop(self, checkpoint: Checkpoint) -> None:
+        self._remove(checkpoint)
+        self.evictions += 1
+
+    def clear(self) -> None:
+        """Drop them all, which does not count as evicting."""
+        for checkpoint in list(self.kept):
+            self._remove(checkpoint)
+
+    def check(self) -> None:
+        audit(
+            len(self.kept) + self.pinned <= self.limit, "there are no more checkpoints than asked"
+        )
+        for checkpoint in self.kept:
+            found = self.at(checkpoint.cursor, checkpoint.length)
+            audit(found is checkpoint, "a checkpoint hangs on its prefix")
+            stops = np.array([span.stop for span in checkpoint.spans.values()])
+            audit((stops == checkpoint.length).all(), "a checkpoint's rows end at its length")
+
+    def _remove(self, checkpoint: Checkpoint) -> None:
+        del checkpoint.cursor.find()[0].checkpoints[checkpoint.length]
+        del self.kept[checkpoint]
+        for refs, span in checkpoint.spans.items():
+            refs.uncache(span.cells)
+
+    def _make_room(self, spared: Checkpoint | None, periodic: bool = False) -> bool:
+        """See that one more fits, without evicting `spared`; return whether it does.
+
+        Periodic checkpoints go first, so a new one can evict only its own kind.
         """
         if len(self.kept) + self.pinned < self.limit:
             return True
@@ -76,38 +160,17 @@ class Checkpoints:
             self.drop(victim)
         return victim is not None
 
-    def evict(self, ledger: Ledger, unwanted: Callable[[Ints], Mask]) -> None:
-        """Drop each checkpoint that has a cell which `unwanted` picks, the least worth first."""
-        for checkpoint in sorted(self.kept, key=_worth):
-            if unwanted(checkpoint.spans[ledger].cells).any():
-                self.drop(checkpoint)
-
-    def drop(self, checkpoint: Checkpoint) -> None:
-        del checkpoint.place.find()[0].checkpoints[checkpoint.length]
-        del self.kept[checkpoint]
-        for ledger, span in checkpoint.spans.items():
-            ledger.drop(span.cells)
-        self.evictions += 1
-
-    def _share_rows(self, new: Checkpoint) -> None:
-        """Where an older checkpoint has rows for the same prefix, use those: none is kept twice."""
-        path = dict(new.place.path())
+    def _share_cells(self, new: Checkpoint) -> None:
+        """Where an older checkpoint has whole pages of the same prefix, use those instead."""
+        path = dict(new.cursor.path())
         earliest = min(span.start for span in new.spans.values())
         for older in self.kept:
-            if older.length > earliest and (shared := older.place.shared_with(path)) > earliest:
-                for ledger, span in new.spans.items():
-                    theirs = older.spans[ledger].between(span.start, shared)
+            if older.length > earliest and (shared := older.cursor.shared_with(path)) > earliest:
+                for refs, span in new.spans.items():
+                    size, theirs = refs.page_size, older.spans[refs]
+                    start = max(span.start, -(-theirs.start // size) * size)
+                    theirs = theirs.between(start, shared // size * size)
                     span.between(theirs.start, theirs.stop).cells[:] = theirs.cells
-
-    def check(self) -> None:
-        audit(
-            len(self.kept) + self.pinned <= self.limit, "there are no more checkpoints than asked"
-        )
-        for checkpoint in self.kept:
-            found = self.at(checkpoint.place, checkpoint.length)
-            audit(found is checkpoint, "a checkpoint hangs on its prefix")
-            stops = np.array([span.stop for span in checkpoint.spans.values()])
-            audit((stops == checkpoint.length).all(), "a checkpoint's rows end at its length")
 
 
 def _worth(checkpoint: Checkpoint) -> tuple[int, int]:

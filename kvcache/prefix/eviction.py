@@ -1,6 +1,6 @@
 """Make room by shortening cached prefixes from their ends.
 
-The tree only ever gives up its own hold on a cell, so a live sequence loses nothing.
+The tree only ever gives up its own reference to a cell, so a live sequence loses nothing.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -8,46 +8,42 @@ from collections.abc import Callable, Iterable, Mapping
 import numpy as np
 
 from kvcache._util.arrays import Ints, Mask
-from kvcache.cells.ledger import Ledger
+from kvcache.cells.refs import CellRefs
+from kvcache.cells.table import CellTable
 from kvcache.prefix.adaptive import Adaptive
-from kvcache.prefix.node import Node, Place
-from kvcache.prefix.order import Order
-from kvcache.prefix.tree import PrefixTree
+from kvcache.prefix.policy import EvictionPolicy
+from kvcache.prefix.tree import Node, PrefixCursor, PrefixTree
 
-ORDERS: dict[str, type[Order]] = {"lru": Order, "adaptive": Adaptive}
+POLICIES: dict[str, type[EvictionPolicy]] = {"lru": EvictionPolicy, "adaptive": Adaptive}
 
 
 def free_cells(
-    tree: PrefixTree, ledger: Ledger, wanted: int, live: Mapping[Place, Callable[[], Ints]]
+    tree: PrefixTree, refs: CellRefs, wanted: int, live: Mapping[PrefixCursor, CellTable]
 ) -> None:
-    """Evict until `wanted <= ledger.room` cells are free.
+    """Evict until `wanted <= refs.available` cells are free.
 
-    `live` has each live sequence's place, and a way to get its own cells.
+    `live` has each live sequence's cursor and table.
     """
-    floors: dict[Node, int] = {}
-    for node, length in map(Place.find, live):
-        floors[node] = max(length, floors.get(node, 0))
+    needed: dict[Node, int] = {}  # the index up to which a live sequence has each node's tokens
+    for node, length in map(PrefixCursor.find, live):
+        needed[node] = max(length, needed.get(node, 0))
 
-    def idle_tail(leaf: Node, most: int) -> int:
-        tail = leaf.cells.values[
-            max(floors.get(leaf, 0), leaf.stop - most, leaf.start) - leaf.start :
-        ]
-        busy = ledger.refs[tail].nonzero()[0]
-        return len(tail) - 1 - busy.item(-1) if len(busy) else len(tail)
+    def shortest(leaf: Node) -> int:
+        """Drop whole pages from the end, but no more than are wanted and none that is in use."""
+        enough = -(-(leaf.stop - (wanted - refs.free)) // refs.page_size) * refs.page_size
+        length = max(enough, needed.get(leaf, 0), leaf.start)
+        busy = refs.in_use(leaf.cells.values[length - leaf.start :]).nonzero()[0]
+        return length + 1 + busy.item(-1) if len(busy) else length
 
-    _shed(tree, wanted - ledger.free, idle_tail)
+    _shorten_leaves(tree, lambda: refs.free >= wanted, shortest)
     # Whatever else is cached lies on the way to something in use. A sequence that computed a
     # prefix again can lend the tree its own copy, so that no prefix or checkpoint is lost.
-    for place, own in live.items():
-        if ledger.free >= wanted:
+    for cursor, table in live.items():
+        if refs.free >= wanted:
             return
-        for node, stop in place.path():
-            idle = np.flatnonzero(ledger.refs[node.cells.values[: stop - node.start]] == 0)
-            ledger.drop(node.cells.values[idle])
-            node.cells.values[idle] = own()[node.start + idle]
-            ledger.hold(node.cells.values[idle])
-    if ledger.free < wanted:  # what remains was left behind by an edit
-        forget(tree, lambda cells: (ledger.refs[cells] == 0) & (ledger.free < wanted))
+        tree.swap_cells(cursor, table.span())
+    if refs.free < wanted:  # what remains was left behind by an edit
+        forget(tree, lambda cells: ~refs.in_use(cells) & (refs.free < wanted))
 
 
 def forget(tree: PrefixTree, unwanted: Callable[[Ints], Mask]) -> None:
@@ -58,29 +54,34 @@ def forget(tree: PrefixTree, unwanted: Callable[[Ints], Mask]) -> None:
             tree.cut(node, node.start + found.item(0))
 
 
-def bound(tree: PrefixTree, limit: int, needed: Iterable[Place]) -> None:
-    """With no cells to run out of, keep at most `limit` tokens beyond the `needed` prefixes."""
+def bound(tree: PrefixTree, limit: int, spared: Iterable[PrefixCursor]) -> None:
+    """With no cells to run out of, keep at most `limit` tokens beyond the `spared` prefixes."""
     if tree.size <= limit:
         return
-    floors: dict[Node, int] = {}
-    for place in needed:
-        for node, length in place.path():
-            seen = node in floors
-            floors[node] = max(length, floors.get(node, 0))
+    needed: dict[Node, int] = {}
+    for cursor in spared:
+        for node, length in cursor.path():
+            seen = node in needed
+            needed[node] = max(length, needed.get(node, 0))
             if seen:
                 break
-    excess = tree.size - sum(length - node.start for node, length in floors.items()) - limit
-    _shed(tree, excess, lambda leaf, most: min(most, leaf.stop - floors.get(leaf, leaf.start)))
+    most = limit + sum(length - node.start for node, length in needed.items())
+    _shorten_leaves(
+        tree,
+        lambda: tree.size <= most,
+        lambda leaf: max(leaf.stop - (tree.size - most), needed.get(leaf, leaf.start)),
+    )
 
 
-def _shed(tree: PrefixTree, count: int, spare: Callable[[Node, int], int]) -> None:
-    """Drop up to `count` tokens from the leaves. `spare` says how many a leaf can do without."""
+def _shorten_leaves(
+    tree: PrefixTree, done: Callable[[], bool], shortest: Callable[[Node], int]
+) -> None:
+    """Cut leaves in the policy's order, each to its `shortest` length, until `done`."""
     busy = []
-    while count > 0 and tree.leaves:
+    while tree.leaves and not done():
         leaf = tree.leaves.first()
-        if dropped := spare(leaf, count):
-            tree.cut(leaf, leaf.stop - dropped)
-            count -= dropped
+        if (length := shortest(leaf)) < leaf.stop:
+            tree.cut(leaf, length)
         else:
             tree.leaves.discard(leaf)
             busy.append(leaf)

@@ -18,7 +18,7 @@ _EDGES = np.unique(np.floor(2 ** np.arange(-0.5, 20, 0.5)))  # of ages: 0, 1, 2,
 _AGES, _WIDTHS = _EDGES.tolist(), np.diff(_EDGES)
 _OPEN = np.iinfo(np.int64).max
 _HALF_LIVES = np.maximum(32 * _EDGES[1:], 256)  # short lives show a change sooner than long ones
-_DOUBT = 8  # the returns that a kind needs before its own record outweighs its family's
+_PRIOR_RETURNS = 8  # with fewer returns than this, a kind's rate is mostly its family's
 
 
 class Lifetimes:
@@ -51,12 +51,12 @@ class Lifetimes:
         self._evidence *= 0.5 ** ((now - before) / _HALF_LIVES)
         self._evidence += self._observed(current, now) - self._observed(current, before)
         returns, exposure = self._evidence
-        # With no evidence the rate falls with age, which is LRU.
+        # With no evidence the rate of return falls with age, so the order is LRU's.
         family = (returns.sum(1) + 1) / (exposure.sum(1) + 100 * _EDGES[1:])
         expected = exposure * family[:, None]
-        zeal = (returns.sum(2) + _DOUBT) / (expected.sum(2) + _DOUBT)
-        prior = zeal[:, :, None] * family[:, None]
-        rates = (returns + _DOUBT) / (exposure + _DOUBT / prior)
+        relative_risk = (returns.sum(2) + _PRIOR_RETURNS) / (expected.sum(2) + _PRIOR_RETURNS)
+        prior = relative_risk[:, :, None] * family[:, None]
+        rates = (returns + _PRIOR_RETURNS) / (exposure + _PRIOR_RETURNS / prior)
         self._worth: list[list[float]] = _best_yield(rates.reshape(-1, len(_WIDTHS))).tolist()
 
     def _observed(self, slots: Array, now: int) -> Array:

@@ -2,31 +2,29 @@
 
 from collections.abc import Iterable
 
-from kvcache._util.buffer import NOTHING
-from kvcache.prefix.chain import Chain
-from kvcache.prefix.node import UNSTAMPED, Stamp
-from kvcache.prefix.order import Order, Visit
+from kvcache.prefix.chain import HashChain
+from kvcache.prefix.policy import UNSTAMPED, EvictionPolicy, FinishedRequest, Stamp
 from kvcache.prefix.tree import PrefixTree
 
 
-class Foresight(Order):
+class Foresight(EvictionPolicy):
     """It is given the requests to come, the last first. A stamp's time is that of the next use."""
 
-    def __init__(self, backwards: Iterable[Chain]) -> None:
+    def __init__(self, backwards: Iterable[HashChain]) -> None:
         super().__init__()
         self._future: list[dict[int, Stamp]] = []
-        later = PrefixTree(None, lambda checkpoint: None, Order())
+        later = PrefixTree(None, lambda checkpoint: None, EvictionPolicy())
         for soon, chain in enumerate(backwards, 1):  # the greater, the sooner
             length = len(chain.tokens)
-            place = later.match(chain, length)
-            path = reversed(list(place.path()))
+            cursor = later.match(chain, length, later.start())
+            path = reversed(list(cursor.path()))
             self._future.append({length: UNSTAMPED} | {stop: node.stamp for node, stop in path})
-            place = later.insert(chain, length, place, NOTHING)
-            later.touch(place, chain, {length: (0, soon)})
+            cursor = later.insert(chain, length, cursor)
+            later.touch(cursor, chain, {length: (0, soon)})
 
-    def stamps(self, visit: Visit) -> dict[int, Stamp]:
+    def stamps(self, request: FinishedRequest) -> dict[int, Stamp]:
         by_length = sorted(self._future.pop().items(), reverse=True)
-        cut = {min(stop, visit.length): stamp for stop, stamp in by_length if stop}
+        cut = {min(stop, request.length): stamp for stop, stamp in by_length if stop}
         return dict(reversed(cut.items()))
 
     def worth(self, stamp: Stamp) -> float:

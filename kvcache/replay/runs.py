@@ -11,16 +11,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvcache._util.buffer import NOTHING, Buffer
+from kvcache._util.buffer import Buffer
 from kvcache.cache import Cache
+from kvcache.core.settings import Settings
 from kvcache.layers import Attention, Layer
 from kvcache.prefix import eviction
-from kvcache.prefix.chain import Chain
-from kvcache.prefix.order import Order, Visit
+from kvcache.prefix.chain import HashChain
+from kvcache.prefix.policy import EvictionPolicy, FinishedRequest
 from kvcache.prefix.tree import PrefixTree
 from kvcache.replay.foresight import Foresight
 from kvcache.replay.trace import Request, Trace
-from kvcache.settings import Settings
 
 OPTIMAL = "optimal"
 MISSES = ("new", "evicted", "window", "state", "last_token")
@@ -89,18 +89,18 @@ class Replay:
         """With full attention only, the prefix tree is the whole story."""
         requests = self._trace.requests
         if policy == OPTIMAL:
-            order: Order = Foresight(map(self._chain, reversed(requests)))
+            order: EvictionPolicy = Foresight(map(self._chain, reversed(requests)))
         else:
-            order = eviction.ORDERS[policy]()
+            order = eviction.POLICIES[policy]()
         tree = PrefixTree(None, lambda checkpoint: None, order)
         for chain in map(self._chain, requests):
             length = min(len(chain.tokens), room)
-            place = tree.match(chain, length)
-            matched = place.length
-            place = tree.insert(chain, length, place, NOTHING)
-            tree.touch(place, chain, order.stamps(Visit(chain, length, matched, length)))
+            cursor = tree.match(chain, length, tree.start())
+            matched = cursor.length
+            cursor = tree.insert(chain, length, cursor)
+            tree.touch(cursor, chain, order.stamps(FinishedRequest(chain, length, matched, length)))
             if tree.size > room:
-                eviction.bound(tree, room - length, [place])
+                eviction.bound(tree, room - length, [cursor])
             self._progress()
             yield _Served(matched, matched)
 
@@ -142,5 +142,5 @@ class Replay:
             reason = "window" if seq.reuse.reason == "window" else "state"
             yield _Served(seq.reuse.matched // size, seq.reuse.length // size, reason)
 
-    def _chain(self, request: Request) -> Chain:
-        return Chain(Buffer(request.ids), self._block, b"", [])
+    def _chain(self, request: Request) -> HashChain:
+        return HashChain(Buffer(request.ids), self._block, b"", [])

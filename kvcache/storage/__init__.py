@@ -1,1 +1,1 @@
-"""The saved form, and the folders and servers that hold it. No sequences and no pools."""
+"""The saved form, the folders and servers that hold it, and their link to the prefix cache."""

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kvcache._util.arrays import Array, Mask
-from kvcache.prefix.chain import Chain
+from kvcache.prefix.chain import HashChain
 from kvcache.storage.record import Record
 from kvcache.storage.store import Entry, Store
 
@@ -49,7 +49,7 @@ class Match(NamedTuple):
 class Catalogue:
     """The keys of one sequence's prefixes, in the `scope` of one signature."""
 
-    def __init__(self, store: Store, scope: bytes, chain: Chain) -> None:
+    def __init__(self, store: Store, scope: bytes, chain: HashChain) -> None:
         self._store, self._scope, self._chain, self._block = store, scope, chain, chain.block_size
         self.piece_size = -(-_LEAST_PIECE // self._block) * self._block
 

@@ -6,27 +6,24 @@ These names are part of the format: they are spelled out here so that no other c
 import json
 from typing import Any
 
-from kvcache.errors import CorruptDataError, InvalidInputError, UnsupportedError
+from kvcache.errors import CorruptDataError, InvalidInputError
 from kvcache.layers import Attention, Layer, Recurrent, Shared, rotated_dims, value_dim
-from kvcache.pools.layout import lay_out
-from kvcache.settings import Settings
+from kvcache.stats import PoolKind
+from kvcache.tensors.layout import CacheLayout
 
 
-def signature(layers: tuple[Layer, ...], settings: Settings) -> dict[str, Any]:
-    if not settings.tensors:
-        raise UnsupportedError("this cache has tensors=False, so it has no rows to save or load")
-    if not settings.model_id:
+def signature(layout: CacheLayout) -> dict[str, Any]:
+    if not layout.settings.model_id:
         raise InvalidInputError(
             "saved rows are right only for the weights that made them; "
             "give the Cache a model_id that names those weights"
         )
-    described = [_describe(layer) for layer in layers]
-    pools = lay_out(layers, settings)
-    for pool in pools:
-        for number, row in pool.rows.items() if not pool.reach.recent else ():
-            described[number] |= {"k": row.k.name, "v": row.v and row.v.name}
-    recent = max((pool.reach.recent or 0 for pool in pools), default=0)
-    whole = {"model_id": settings.model_id, "layers": described, "exact_recent": recent}
+    described = [_describe(layer) for layer in layout.layers]
+    for number, row in layout.formats.items():
+        described[number] |= {"k": row.k.name, "v": row.v and row.v.name}
+    exact = (pool for pool in layout.pools if pool.kind is PoolKind.WINDOW)
+    recent = max((pool.visibility.recent or 0 for pool in exact), default=0)
+    whole = {"model_id": layout.settings.model_id, "layers": described, "exact_recent": recent}
     return dict(json.loads(json.dumps(whole)))
 
 

@@ -5,11 +5,11 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from kvcache.core.settings import Settings
 from kvcache.errors import CorruptDataError, InvalidInputError, KVCacheError
-from kvcache.settings import Settings
 from kvcache.storage import disk, folder, record, redis
 from kvcache.storage.backend import Backend
-from kvcache.storage.guard import Guard, transfer_time
+from kvcache.storage.breaker import CircuitBreaker, transfer_time
 from kvcache.storage.writer import Job, Writer
 
 _LINK_BYTES = 32
@@ -29,18 +29,18 @@ class Entry:
 class Store:
     def __init__(self, settings: Settings) -> None:
         self._backend = _backend(settings)
-        self.guard = Guard(self._backend.name, settings.store_timeout)
+        self.breaker = CircuitBreaker(self._backend.name, settings.store_timeout)
         self._known: dict[str, int] = {}  # the sizes of entries lately written or read
-        self._writer = Writer(self._backend, self.guard, self._forget)
+        self._writer = Writer(self._backend, self.breaker, self._forget)
         self._deadline = 0.0
 
     def start_lookup(self) -> None:
         """The reads from here to the next call share one time limit."""
-        self._deadline = self.guard.start()
+        self._deadline = self.breaker.start()
 
     def has(self, keys: Sequence[str]) -> list[bool]:
         waiting = [key in self._writer.waiting for key in keys]
-        stored = self.guard.call(self._deadline, self._backend.has, keys) if keys else []
+        stored = self.breaker.call(self._deadline, self._backend.has, keys) if keys else []
         if stored is None:
             return waiting
         found = [a or b for a, b in zip(waiting, stored, strict=True)]
@@ -53,10 +53,10 @@ class Store:
 
         It ends at the first that fails. The next are read while the caller uses this one.
         """
-        reads = (self.guard.submit(self._read, key, kind) for key in keys)
+        reads = (self.breaker.submit(self._read, key, kind) for key in keys)
         started = collections.deque(itertools.islice(reads, _READS_AT_ONCE))
         for key in keys:
-            found = self.guard.wait(started.popleft(), self._deadline + transfer_time(nbytes))
+            found = self.breaker.wait(started.popleft(), self._deadline + transfer_time(nbytes))
             if found is None:
                 return
             target, saved = found
@@ -70,14 +70,14 @@ class Store:
 
     def reject(self, why: str, *keys: str) -> None:
         """Remove what is of no use, and trust no more in what else was thought to be stored."""
-        self.guard.fault(f"an entry {why}")
+        self.breaker.fault(f"an entry {why}")
         self._known = {}
         for key in set(keys):
-            self.guard.call(self._deadline, self._backend.delete, key)
+            self.breaker.call(self._deadline, self._backend.delete, key)
 
     def put(self, entries: list[Entry]) -> None:
         """Queue the entries of one prefix, each of which is of use only with those before it."""
-        deadline, total, queued = self.guard.start(), 0, []
+        deadline, total, queued = self.breaker.start(), 0, []
         self._verify([entry.key for entry in entries])
         for entry in entries:
             size = self._known.get(entry.key)
@@ -85,12 +85,12 @@ class Store:
             size = saved.nbytes if saved else size or 0
             total += folder.entry_footprint(size, len(entry.links))
             if total > self._backend.limit * 7 / 8:  # any more would evict its own beginning
-                self.guard.fault("a prefix is too long for store_limit, so its end is left out")
+                self.breaker.fault("a prefix is too long for store_limit, so its end is left out")
                 break
             self._remember(entry.key, size)
             if not self._writer.add(Job(entry.key, entry.links, saved), deadline):
                 self._forget(entry.key)
-                self.guard.fault("writes are too far behind, so the end of a prefix is left out")
+                self.breaker.fault("writes are too far behind, so the end of a prefix is left out")
                 break
             queued.append(entry)
         for entry in reversed(queued[:-1]):  # so that the end is evicted before the beginning
@@ -106,7 +106,7 @@ class Store:
     def _verify(self, keys: list[str]) -> None:
         """Forget those that have gone since, while their rows can still be copied."""
         keys = [key for key in keys if key in self._known and key not in self._writer.waiting]
-        found = self.guard.glance(self._backend.has, keys) if keys else None
+        found = self.breaker.glance(self._backend.has, keys) if keys else None
         for key, there in zip(keys, found or (), strict=False):
             if not there:
                 self._forget(key)

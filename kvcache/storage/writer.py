@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from kvcache.storage import record
 from kvcache.storage.backend import Backend
+from kvcache.storage.breaker import CircuitBreaker, start_thread, transfer_time
 from kvcache.storage.folder import entry_footprint
-from kvcache.storage.guard import Guard, start_thread, transfer_time
 
 QUEUE_BYTES = 512 << 20
 
@@ -35,8 +35,10 @@ class Job:
 class Writer:
     """`lost` is told each key that turns out not to be stored, and says whether that is news."""
 
-    def __init__(self, backend: Backend, guard: Guard, lost: Callable[[str], bool]) -> None:
-        self._backend, self._guard, self._lost = backend, guard, lost
+    def __init__(
+        self, backend: Backend, breaker: CircuitBreaker, lost: Callable[[str], bool]
+    ) -> None:
+        self._backend, self._breaker, self._lost = backend, breaker, lost
         self.reset()
         _WRITERS.add(self)
 
@@ -74,7 +76,7 @@ class Writer:
             job = self._jobs[0]
             stored = self._attempt(job)
             if not stored and self._lost(job.key) and stored is False:
-                self._guard.fault("an entry has vanished or was evicted")
+                self._breaker.fault("an entry has vanished or was evicted")
             with self._changed:
                 for key in job.key, *job.links:
                     if job.saved and self.waiting.get(key) is job.saved:
@@ -85,13 +87,16 @@ class Writer:
 
     def _attempt(self, job: Job) -> bool | None:
         """Whether the entry is stored; None if the backend failed."""
-        guard, size = self._guard, entry_footprint(job.nbytes if job.saved else 0, len(job.links))
-        if not guard.call(
-            time.monotonic() + _TIDYING * guard.timeout, self._backend.make_room, size
+        breaker, size = (
+            self._breaker,
+            entry_footprint(job.nbytes if job.saved else 0, len(job.links)),
+        )
+        if not breaker.call(
+            time.monotonic() + _TIDYING * breaker.timeout, self._backend.make_room, size
         ):
             return None
-        deadline = time.monotonic() + guard.timeout + transfer_time(job.nbytes)
-        return guard.call(deadline, self._write, job)
+        deadline = time.monotonic() + breaker.timeout + transfer_time(job.nbytes)
+        return breaker.call(deadline, self._write, job)
 
     def _write(self, job: Job) -> bool:
         """Links come after their record and are evicted before it, so they seldom dangle."""

@@ -9,7 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 import kvcache as kv
 from kvcache import cells
 from kvcache.cells import CellArray, PositionIndex
-from kvcache.cells.allocator import Allocator
+from kvcache.cells.allocator import FreeList, ZoneAllocator
 
 STRIDES = st.lists(st.sampled_from([1, 1, 1, 0, 0, 2, 7]), max_size=12)
 
@@ -111,15 +111,16 @@ def test_positions_that_go_back_are_refused():
     assert len(index) == 1
 
 
+@pytest.mark.parametrize("kind", [ZoneAllocator, FreeList])
 @given(st.integers(1, 900), st.lists(st.tuples(st.booleans(), st.integers(1, 400)), max_size=30))
-def test_every_free_cell_can_be_taken_however_fragmented(size, operations):
-    allocator, held, rng = Allocator(size), [], np.random.default_rng(0)
+def test_every_free_cell_can_be_taken_however_fragmented(kind, size, operations):
+    allocator, held, rng = kind(size), [], np.random.default_rng(0)
     for take, count in operations:
         if take:
-            held += allocator.take(min(count, allocator.free), held[-1] if held else -1).tolist()
+            held += map(int, allocator.take(min(count, allocator.free), held[-1] if held else -1))
         else:
             rng.shuffle(held)
             allocator.give_back(np.array(held[:count], int))
             del held[:count]
-        allocator.check()
-    assert sorted(held + allocator.take(size - len(held)).tolist()) == list(range(size))
+        allocator.check(np.isin(range(size), held))
+    assert sorted([*held, *allocator.take(size - len(held), -1)]) == list(range(size))

@@ -31,7 +31,7 @@ def totals(out):
         MOONCAKE.strip().replace("1100", "1100.0"),
         "\ufeff\r\n" + MOONCAKE.replace("\n", "\r\n  \r\n"),
         MOONCAKE.encode("utf-16"),
-        gzip.compress(MOONCAKE.encode("utf-8-sig")),
+        gzip.compress(MOONCAKE.encode("utf-8-sig"), mtime=0),
         MOONCAKE.replace("7,", f"{2**70},").replace("8,", '"8f",'),
     ],
 )
@@ -70,7 +70,7 @@ def test_capacities_come_in_the_order_given(replay):
         ("[1, 2.5]", [], "line 1: token ids must be whole"),
         ("[1, -2]", [], "line 1: token ids must be from 0"),
         (b"1 2\n\xff\n", [], "line 2"),
-        (gzip.compress(MOONCAKE.encode())[:-9], [], "not a whole gzip file"),
+        (gzip.compress(MOONCAKE.encode(), mtime=0)[:-9], [], "not a whole gzip file"),
         ("\n", [], "has no requests"),
         (MOONCAKE, ["--capacity", 100], "less than one block"),
         (MOONCAKE, ["--checkpoints", 3], "need a --model"),

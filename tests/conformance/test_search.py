@@ -1,11 +1,13 @@
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import kvcache as kv
 from kvcache import conformance
+from kvcache.conformance.adapters.external import ExternalCache
 from kvcache.conformance.adapters.own import OwnCache
 from tests.conformance import adapters
 
@@ -14,11 +16,33 @@ def names(finding):
     return [operation[0] for operation in finding.operations]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
-def test_the_library_passes_in_every_mix_of_layers_and_every_format(seed):
-    report = conformance.check("self", seed=seed, examples=len(OwnCache.setups), isolate=False)
+@pytest.mark.parametrize("adapter", [OwnCache, ExternalCache])
+def test_the_library_passes_in_every_mix_of_layers_formats_and_pages(adapter, seed):
+    report = conformance.check(adapter, seed=seed, examples=len(adapter.setups), isolate=False)
     assert not report.findings, report
     assert not [gap for gap in report.not_checked if "never succeeded" in gap]
+
+
+@pytest.mark.parametrize("target", ["self", "self-external"])
+def test_the_library_passes_a_short_run(target):
+    report = conformance.check(target, seed=2, examples=15, isolate=False)
+    assert not report.findings, report
+
+
+@pytest.mark.parametrize(
+    ("name", "fault", "rule"),
+    [
+        ("table", lambda table: replace(table, copies=table.copies[:0]), "attention"),
+        ("state_slots", lambda slots: (slots[1], slots[1]), "state"),
+    ],
+)
+def test_a_wrong_table_or_slot_would_be_found(name, fault, rule, monkeypatch):
+    right = getattr(kv.Step, name)
+    monkeypatch.setattr(kv.Step, name, lambda step, layer: fault(right(step, layer)))
+    (finding,) = conformance.check("self-external", max_findings=1, isolate=False).findings
+    assert finding.rule == rule
 
 
 def test_a_run_goes_on_and_reports_each_fault_once():

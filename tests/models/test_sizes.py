@@ -36,14 +36,9 @@ SETTINGS = st.fixed_dictionaries(
 def test_the_plan_is_what_the_cache_allocates(layers, capacity, settings):
     plan, cache = kv.plan(layers, capacity, **settings), kv.Cache(layers, capacity, **settings)
     assert (plan.nbytes, plan.pools) == (cache.stats().nbytes, cache.stats().pools)
-    tensors = {}
-    for pool in cache._manager.pools:
-        rows = (each.packed for each in getattr(pool, "rows", {}).values())
-        tensors |= {id(array): array for each in rows for array in (each.keys, each.values)}
-        tensors |= {
-            id(a): a for named in getattr(pool, "slots", {}).values() for a in named.values()
-        }
-    assert plan.nbytes == sum(array.nbytes for array in tensors.values())
+    tensors = cache._tensors
+    arrays = [array for pool in tensors.pools for array in tensors.by_name(pool).values()]
+    assert plan.nbytes == sum(array.nbytes for array in arrays)
 
 
 def test_a_plan_may_be_larger_than_the_machine():

@@ -6,7 +6,7 @@ from kvcache.prefix import lifetimes
 from kvcache.prefix.lifetimes import Lifetimes
 from tests import workloads
 from tests.replay.test_runs import replay
-from tests.support import FULL, simulate, tokens
+from tests.support import FULL, books, simulate, tokens
 
 
 @pytest.mark.parametrize("kind", workloads.KINDS)
@@ -37,7 +37,7 @@ def test_its_memory_is_bounded(monkeypatch):
     cache = kv.Cache([FULL], 500, eviction="adaptive", tensors=False)
     for seed in range(300):
         simulate(cache, tokens(100, seed % 90))
-    order = cache._manager.retention.tree.leaves
+    order = books(cache).prefixes.tree.leaves
     assert 0 < len(order._probes) <= len(order._in_slot) == 64
 
 

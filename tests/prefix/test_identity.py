@@ -21,7 +21,7 @@ def any_hash(request, monkeypatch):
 
 def test_a_digest_is_sha256_over_its_parent_and_its_blocks_tokens():
     first = hashlib.sha256(bytes(32) + struct.pack("<2I", 7, 8)).digest()
-    links = chain.Chain(Buffer(np.array([7, 8, 9])), 2, b"", [])
+    links = chain.HashChain(Buffer(np.array([7, 8, 9])), 2, b"", [])
     assert links.digest(2) == first
     assert links.digest(3) == hashlib.sha256(first + struct.pack("<I", 9)).digest()
 

@@ -7,6 +7,7 @@ from tests.support import (
     STATE,
     append,
     assert_cold,
+    books,
     prefill,
     serve,
     simulate,
@@ -134,7 +135,7 @@ def test_the_index_stays_bounded(layers):
     cache = kv.Cache(layers, 100, checkpoints=2, tensors=False)
     for request in range(300):
         simulate(cache, tokens(10) + tokens(20, request + 1), [1], salt=request % 3)
-    tree = cache._manager.retention.tree
+    tree = books(cache).prefixes.tree
     assert len(list(tree.nodes())) <= tree.size <= 100 + 2 * 31
     cache.check()
 
@@ -162,7 +163,7 @@ def test_sequences_that_grow_in_turns_in_a_full_cache_still_get_stretches():
     for _ in range(1000):
         cache.step({seq: [0] for seq in live}).commit()
     cache.check()
-    for track in cache._manager.live:
-        (span,) = track.spans().values()
-        assert (span.cells[1:] != span.cells[:-1] + 1).sum() < 100
+    for sequence in books(cache).live:
+        (table,) = sequence.index.tables.values()
+        assert (table.pages[1:] != table.pages[:-1] + 1).sum() < 100
     assert cache.stats().evictions <= 8000 + 1024

@@ -16,14 +16,15 @@ releases = pytest.mark.parametrize("released", RELEASES.values(), ids=RELEASES)
 
 
 def accepts_every_call_of(old, new):
-    """Parameters keep their names, places and defaults. New ones are optional."""
+    """Parameters keep their names, their places and any default. New ones are optional."""
 
     def by_position(parameters):
         return [name for name, kind, _ in parameters if kind.startswith("POSITIONAL")]
 
-    added = [each for each in new if each not in old]
+    now = {name: (kind, default) for name, kind, default in new}
+    added = [each for each in new if each[0] not in {name for name, _, _ in old}]
     return (
-        all(each in new for each in old)
+        all(name in now and now[name] == (kind, was or now[name][1]) for name, kind, was in old)
         and by_position(new)[: len(by_position(old))] == by_position(old)
         and all(default is not None for _, _, default in added)
     )

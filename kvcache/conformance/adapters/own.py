@@ -1,4 +1,4 @@
-"""This library's own cache, in every mix of layers and every format."""
+"""This library's cache with its own tensors, in every mix of layers and every format."""
 
 import itertools
 import tempfile
@@ -11,11 +11,13 @@ import numpy as np
 
 import kvcache as kv
 from kvcache._util.arrays import Array
-from kvcache.conformance.adapter import PROMISES, Adapter, Feed, Setup
+from kvcache.conformance.adapter import PROMISES, Feed, Setup
+from kvcache.conformance.adapters.library import LibraryAdapter
 from kvcache.layers import Layer
 from kvcache.tensors.formats.table import FORMATS
 
-KINDS = ("full", "window", "chunk", "recurrent")
+_KINDS = ("full", "window", "chunk", "recurrent")
+MIXES = [mix for size in range(1, 5) for mix in itertools.combinations(_KINDS, size)]
 _TOLERANCE = {"f32": 1e-5, "f16": 5e-4, "bf16": 4e-3, "q8_0": 0.01, "q5_1": 0.06, "q5_0": 0.08}
 _TOLERANCE |= {
     "q4_1": 0.12,
@@ -26,7 +28,7 @@ _TOLERANCE |= {
 _TOLERANCE |= {"tq4": 0.5, "tq3": 0.65}
 
 
-def _layers(kinds: tuple[str, ...], random: Random) -> list[Layer]:
+def random_layers(kinds: tuple[str, ...], random: Random) -> list[Layer]:
     def attention(**rule: Any) -> kv.Attention:
         ropes = [kv.Rope(), kv.Rope(100.0, dims=8, interleaved=True), kv.Rope(dims=0), None]
         return kv.Attention(
@@ -51,16 +53,15 @@ def _layers(kinds: tuple[str, ...], random: Random) -> list[Layer]:
 
 def _setups() -> Iterator[Setup]:
     random = Random(0)
-    mixes = [mix for size in range(1, 5) for mix in itertools.combinations(KINDS, size)]
     pairs = [(name, name) for name in FORMATS] + [("q8_0", "tq4")]
-    for (k, v), mix in itertools.product(pairs, mixes):
+    for (k, v), mix in itertools.product(pairs, MIXES):
         caching = random.random() < 0.9
         checkpoints = random.choice([0, 1, 2, 2, 4])
         stored = caching and checkpoints > 0 and random.random() < 0.4
         eviction = random.choice(["lru", "lru", "adaptive"])
         broken = {"reuse": not caching, "store": not stored}
         yield Setup(
-            _layers(mix, random),
+            random_layers(mix, random),
             random.choice([24, 64, 64, 160]),
             block_size=random.choice([1, 3, 4, 16]),
             checkpoint_interval=random.choice([5, 8, 32]),
@@ -80,101 +81,41 @@ def _setups() -> Iterator[Setup]:
         )
 
 
-class OwnCache(Adapter):
+class OwnCache(LibraryAdapter):
     setups = tuple(_setups())
     examples = len(setups)
     timeout = 60.0  # a first step compiles its kernels
-    engine = f"kvcache {kv.__version__}"
 
     def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
         self._folder = tempfile.TemporaryDirectory()
         self._file = Path(self._folder.name, "sequence")
         self._store = self._folder.name if "store" in setup.promises else None
-        self.live: dict[int, kv.Sequence] = {}
-        self.cache = self._new_cache()
-
-    def _new_cache(self) -> kv.Cache:
-        sizes = (
-            "block_size",
-            "checkpoint_interval",
-            "sequences",
-            "max_batch",
-            "checkpoints",
-            "rewind",
-            "exact_recent",
-        )
-        settings = {name: getattr(self.setup, name) for name in sizes} | dict(self.setup.options)
+        self._settings: dict[str, Any] = {"model_id": "oracle"}
         if self._store:
-            settings |= {"store": self._store, "store_timeout": self.timeout}
-        return kv.Cache(self.setup.layers, self.setup.capacity, model_id="oracle", **settings)
+            self._settings |= {"store": self._store, "store_timeout": self.timeout}
+        super().__init__(setup, **self._settings)
 
-    def begin(
-        self,
-        seq: int,
-        prompt: list[int],
-        salt: str | None = None,
-        adapter: str | None = None,
-        media: Any = (),
-        positions: list[int] | None = None,
-        checkpoint_at: Any = (),
-    ) -> int:
-        self.live[seq] = self.cache.begin(
-            prompt,
-            salt=salt,
-            adapter=adapter,
-            media=media,
-            positions=positions,
-            checkpoint_at=checkpoint_at,
-        )
-        return self.live[seq].reuse.length
-
-    def step(self, feed: Feed) -> dict[int, Array]:
-        return self.batch([feed])[0]
-
-    def batch(self, feeds: list[Feed], abort: bool = False) -> list[dict[int, Array]]:
-        with self.cache.step({self.live[feed.seq]: feed.tokens for feed in feeds}) as step:
-            assert step.positions.tolist() == [at for feed in feeds for at in feed.positions]
-            out = {}
-            for number, layer in enumerate(self.setup.layers):
-                if isinstance(layer, kv.Attention):
-                    k = np.concatenate([feed.k[number] for feed in feeds])
-                    v = np.concatenate([feed.v[number] for feed in feeds])
-                    step.write(number, k, None if layer.latent else v)
-                if isinstance(layer, kv.Attention | kv.Shared):
-                    out[number] = step.attend(number, np.concatenate([f.q[number] for f in feeds]))
-                for feed in feeds if isinstance(layer, kv.Recurrent) else ():
-                    state = step.state(number, self.live[feed.seq])
-                    for name, new in feed.advance(number, state).items():
-                        state[name] = new
-            rows = [step.rows(self.live[feed.seq]) for feed in feeds]
-            if abort:
-                step.abort()
+    def compute(self, step: kv.Step, feeds: list[Feed]) -> list[dict[int, Any]]:
+        out = {}
+        for number, layer in enumerate(self.setup.layers):
+            if isinstance(layer, kv.Attention):
+                k = np.concatenate([feed.k[number] for feed in feeds])
+                v = np.concatenate([feed.v[number] for feed in feeds])
+                step.write(number, k, None if layer.latent else v)
+            if isinstance(layer, kv.Attention | kv.Shared):
+                out[number] = step.attend(number, np.concatenate([f.q[number] for f in feeds]))
+            for feed in feeds if isinstance(layer, kv.Recurrent) else ():
+                state = step.state(number, self.live[feed.seq])
+                for name, new in feed.advance(number, state).items():
+                    state[name] = new
+        rows = [step.rows(self.live[feed.seq]) for feed in feeds]
         return [{number: each[own] for number, each in out.items()} for own in rows]
-
-    def abort(self, feeds: list[Feed]) -> None:
-        self.batch(feeds, abort=True)
-
-    def fork(self, seq: int, new: int) -> None:
-        self.live[new] = self.live[seq].fork()
-
-    def truncate(self, seq: int, length: int) -> None:
-        self.live[seq].truncate(length)
-
-    def remove(self, seq: int, start: int, stop: int | None) -> None:
-        self.live[seq].remove(start, stop)
 
     def shift(self, seq: int, start: int, stop: int | None, delta: int) -> None:
         self.live[seq].shift(start, stop, delta)
 
     def divide(self, seq: int, start: int, stop: int | None, divisor: int) -> None:
         self.live[seq].divide(start, stop, divisor)
-
-    def checkpoint(self, seq: int) -> None:
-        self.live[seq].checkpoint()
-
-    def release(self, seq: int) -> None:
-        self.live.pop(seq).release(keep=bool(self._store) or seq % 5 != 4)
 
     def save(self, seq: int) -> bytes:
         self.live[seq].save(self._file)
@@ -186,7 +127,7 @@ class OwnCache(Adapter):
 
     def restart(self) -> None:
         self.cache.close()
-        self.cache = self._new_cache()
+        self.cache = self.new_cache(**self._settings)
 
     def read(self, seq: int, layer: int) -> tuple[Array, Array]:
         return self.live[seq].read(layer)
@@ -194,22 +135,6 @@ class OwnCache(Adapter):
     def state(self, seq: int, layer: int) -> Mapping[str, Array]:
         return dict(self.live[seq].state(layer))
 
-    def length(self, seq: int) -> int:
-        return len(self.live[seq])
-
-    def positions(self, seq: int) -> list[int]:
-        return list(self.live[seq].positions.tolist())
-
-    def token_at(self, seq: int, position: int) -> int:
-        return self.live[seq].token_at(position)
-
-    def used(self) -> int:
-        return sum(pool.used for pool in self.cache.stats().pools)
-
-    def audit(self) -> None:
-        self.cache.check()
-        assert not self.cache.stats().store_errors
-
     def close(self) -> None:
-        self.cache.close()
+        super().close()
         self._folder.cleanup()

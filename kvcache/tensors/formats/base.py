@@ -19,7 +19,7 @@ class Format(ABC):
     exact = False
     """Whether it is a float format, which `exact_recent` leaves alone."""
     rotated = False
-    """Whether `read` gives the row after `turn`, and not as it was."""
+    """Whether `read` gives the row after `rotate`, and not as it was."""
 
     def __repr__(self) -> str:
         return self.name
@@ -67,6 +67,6 @@ class Format(ABC):
     def read(self, row: Pointer, dim: int, piece: Value, count: int) -> Iterator[Value]:
         """Emit code that decodes `count <= 32` values from `32 × piece` on, a vector at a time."""
 
-    def turn(self, vectors: list[Value], back: bool = False) -> list[Value]:
+    def rotate(self, vectors: list[Value], back: bool = False) -> list[Value]:
         """Emit code that rotates a whole row into the format's basis, or `back`."""
         return vectors

@@ -11,7 +11,7 @@ from kvcache._util.arrays import Array, Bytes, Floats
 from kvcache.errors import InvalidInputError
 from kvcache.tensors.formats.base import Format
 from kvcache.tensors.formats.table import fitting, named
-from kvcache.tensors.kernels.basis import turn_in_place
+from kvcache.tensors.kernels.basis import rotate_in_place
 from kvcache.tensors.kernels.compiler import compiled
 from kvcache.tensors.kernels.simd import (
     I32,
@@ -77,7 +77,7 @@ def decode(format: Format, rows: Bytes, dim: int, out: Floats | None = None) -> 
         out = np.empty((*rows.shape[:-1], dim), np.float32)
     uncached = out.nbytes >= _BEYOND_CACHES and out.ctypes.data % 16 == 0 and not format.rotated
     compiled(_decode, format, format.blocking(dim)[0], uncached)(rows.ravel(), out.ravel())
-    turn_in_place(format, dim, out, back=True)
+    rotate_in_place(format, dim, out, back=True)
     return out
 
 

@@ -35,15 +35,15 @@ def _signs(dim: int) -> Floats:
     return (np.where(bits, -1, 1) / math.sqrt(dim)).astype(np.float32)
 
 
-def plain_turn(rows: Floats, back: bool = False) -> Floats:
+def plain_rotate(rows: Floats, back: bool = False) -> Floats:
     """Rotate each of [n, dim], or rotate it `back`."""
     signs = _signs(rows.shape[1])
     mixed = np.stack(_mix(list((rows if back else rows * signs).T)), axis=1)
     return mixed * signs if back else mixed
 
 
-def turn(vectors: list[Value], back: bool = False) -> list[Value]:
-    """As `plain_turn`, to the bit."""
+def rotate(vectors: list[Value], back: bool = False) -> list[Value]:
+    """As `plain_rotate`, to the bit."""
     signs = [constant(part.tolist()) for part in _signs(len(vectors) * LANES).reshape(-1, LANES)]
     if not back:
         vectors = list(map(operator.mul, vectors, signs))

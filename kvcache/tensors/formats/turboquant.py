@@ -2,7 +2,7 @@
 
 The row is rotated (see `rotation`), and each coordinate takes the nearest Lloyd-Max level for a
 normal distribution. Rounding changes the row's length, so the stored norm is corrected to make the
-decoded row as long as the original. Attention works on rotated rows and never turns one back.
+decoded row as long as the original. Attention works on rotated rows and never rotates one back.
 """
 
 import functools
@@ -58,7 +58,7 @@ class _TurboQuant(Format):
         return float(np.float32(self.unit * math.sqrt(dim)))
 
     def plain_encode(self, blocks: Floats) -> Bytes:
-        length, rows = self._length(blocks.shape[1]), rotation.plain_turn(blocks)
+        length, rows = self._length(blocks.shape[1]), rotation.plain_rotate(blocks)
         norm = _plain_norm(rows)
         factor = np.float32(length) / np.where(norm > 0, norm, np.float32(1))
         codes = b.plain_nearest(self.levels, np.multiply(rows, factor))
@@ -69,11 +69,11 @@ class _TurboQuant(Format):
     def plain_decode(self, blocks: Bytes) -> Floats:
         codes = self.plain_unpack(blocks[:, 2:].reshape(-1, 4 * self.bits)).reshape(len(blocks), -1)
         scale = b.plain_half(blocks) * np.float32(1 / self._length(codes.shape[1]))
-        return rotation.plain_turn(np.array(self.levels, np.float32)[codes] * scale, back=True)
+        return rotation.plain_rotate(np.array(self.levels, np.float32)[codes] * scale, back=True)
 
     def write(self, source: Pointer, size: int, count: int, packed: Pointer) -> Value:
         length, given = self._length(size), list(stream_floats(source, size))
-        row = self.turn(given)
+        row = self.rotate(given)
         norm = _norm(row)
         levels: list[Value] = []
         factor = length / where(norm > 0.0, norm, 1.0)
@@ -89,8 +89,8 @@ class _TurboQuant(Format):
         scale = b.load_half(row) * (1 / self._length(dim))
         return self.unpack(row + 2 + piece * (4 * self.bits), scale)
 
-    def turn(self, vectors: list[Value], back: bool = False) -> list[Value]:
-        return rotation.turn(vectors, back)
+    def rotate(self, vectors: list[Value], back: bool = False) -> list[Value]:
+        return rotation.rotate(vectors, back)
 
 
 def _mirrored(positive: list[float]) -> list[float]:

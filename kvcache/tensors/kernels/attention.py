@@ -16,7 +16,7 @@ import numpy as np
 
 from kvcache._util.arrays import Bytes, Floats, Ints
 from kvcache.tensors.kernels import decode, prefill
-from kvcache.tensors.kernels.basis import turn_in_place
+from kvcache.tensors.kernels.basis import rotate_in_place
 from kvcache.tensors.kernels.compiler import Compiled, compiled
 from kvcache.tensors.kernels.merge import merge
 from kvcache.tensors.kernels.packed import RowType
@@ -28,20 +28,20 @@ _FEWEST_PREFILL_ROWS = 12  # with fewer, too much of a panel would be padding
 _WORK_PER_THREAD = 1 << 20  # multiplications that repay waking a thread
 
 
-class Sight:
-    """What the rows `queries` of a step, all of one sequence, see."""
+class VisibleCells:
+    """What one sequence's `queries` see: query `t` has `cells[ranges[0, t] : ranges[1, t]]`."""
 
     def __init__(self, queries: slice, cells: Ints, ranges: Ints) -> None:
         self.queries, self.cells, self.ranges = queries, cells, ranges
         self.longest = int((ranges[1] - ranges[0]).max())
 
-    def split(self, recent: "Sight") -> "tuple[Sight, Sight]":
-        """What is seen and not `recent`, and what is both."""
+    def split(self, recent: "VisibleCells") -> "tuple[VisibleCells, VisibleCells]":
+        """Divide what is visible into the older tokens, and those that `recent` has too."""
         first, stop = self.ranges
         count = np.minimum(recent.ranges[1] - recent.ranges[0], stop - first)
         newer = np.array([recent.ranges[1] - count, recent.ranges[1]])
-        older = Sight(self.queries, self.cells, np.array([first, stop - count]))
-        return older, Sight(self.queries, recent.cells, newer)
+        older = VisibleCells(self.queries, self.cells, np.array([first, stop - count]))
+        return older, VisibleCells(self.queries, recent.cells, newer)
 
 
 class PackedRows:
@@ -69,7 +69,7 @@ class PackedRows:
 def attend(
     queries: Floats,
     sources: Sequence[PackedRows],
-    sights: Iterable[Sequence[Sight]],
+    visible: Iterable[Sequence[VisibleCells]],
     out: Floats,
     scale: float,
     softcap: float,
@@ -78,24 +78,24 @@ def attend(
 ) -> bool:
     """Fill `out`, and return whether it and the `queries` are finite. A `softcap` of 0 is off.
 
-    One softmax spans all the `sources`. For each sequence, `sights` says what it sees of each.
+    One softmax spans all the `sources`. For each sequence, `visible` says what it sees of each.
     """
     heads, width = queries.shape[1], sources[0].value_type.dim + 2
     group = heads // len(sources[0].keys)
     jobs, shares, results, work = [], [], [], 0
-    for seen in sights:
+    for seen in visible:
         own = queries[seen[0].queries]
         few = len(own) * group < _FEWEST_PREFILL_ROWS
-        counts = [-(-sight.longest // decode.SEGMENT) if few else 1 for sight in seen]
+        counts = [-(-each.longest // decode.SEGMENT) if few else 1 for each in seen]
         rest = partials = np.empty((sum(counts), len(own), heads, width), np.float32)
         results.append((partials, sinks, own, out[seen[0].queries]))
-        for rows, sight, count in zip(sources, seen, counts, strict=True):
+        for rows, each, count in zip(sources, seen, counts, strict=True):
             share, rest = rest[:count], rest[count:]
-            stored = rows.keys, rows.values, sight.cells, sight.ranges
+            stored = rows.keys, rows.values, each.cells, each.ranges
             arguments = _in_basis(own, rows.key_type), *stored, scale, softcap, share
             jobs.append((*rows.kernel(group if few else 0), arguments, np.zeros(1, np.int64)))
             shares.append((rows.value_type, share))
-            work += own.size * sight.longest
+            work += own.size * each.longest
 
     def run() -> None:
         for kernel, scratch_size, arguments, counter in jobs:
@@ -103,13 +103,13 @@ def attend(
 
     run_together(run, min(threads, work // _WORK_PER_THREAD))
     for kind, share in shares:
-        turn_in_place(kind.format, kind.dim, share, back=True)
+        rotate_in_place(kind.format, kind.dim, share, back=True)
     return all(compiled(merge)(*arguments) for arguments in results)
 
 
 def _in_basis(queries: Floats, keys: RowType) -> Floats:
-    """A rotation keeps dot products, so it is enough to turn the query as the keys were turned."""
+    """A rotation keeps dot products, so it is enough to rotate the query as the keys were."""
     if keys.format.rotated:
         queries = queries.copy()
-        turn_in_place(keys.format, keys.dim, queries)
+        rotate_in_place(keys.format, keys.dim, queries)
     return queries

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import kvcache as kv
-from kvcache.tensors.formats.rotation import plain_turn
+from kvcache.tensors.formats.rotation import plain_rotate
 from tests.support import normal
 
 LLOYD_MAX_ERROR = {"tq4": 0.0095, "tq3": 0.0345}
@@ -44,9 +44,9 @@ def test_a_row_too_long_for_its_float16_norm_is_refused(value):
 
 @pytest.mark.parametrize("dim", [32, 96, 160, 576])
 def test_the_rotation_is_one(dim):
-    matrix = plain_turn(np.eye(dim, dtype=np.float32))
+    matrix = plain_rotate(np.eye(dim, dtype=np.float32))
     np.testing.assert_allclose(matrix @ matrix.T, np.eye(dim), atol=1e-5)
-    np.testing.assert_allclose(plain_turn(matrix, back=True), np.eye(dim), atol=1e-5)
+    np.testing.assert_allclose(plain_rotate(matrix, back=True), np.eye(dim), atol=1e-5)
 
 
 def test_the_bytes_never_change():

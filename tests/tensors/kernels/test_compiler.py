@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[3]
 ATTEND = """
 import numpy as np, kvcache as kv
@@ -44,6 +46,7 @@ def test_a_first_process_compiles_what_it_uses_and_a_second_nothing(tmp_path):
     assert second.count("data loaded") == 3
 
 
+@pytest.mark.slow
 def test_the_kernels_pass_on_a_processor_without_extensions():
     chosen = "not any_number and not any_row and not threads and not memory"
     tests = ["tests/tensors/formats", "tests/tensors/kernels/test_attention.py", "-k", chosen]

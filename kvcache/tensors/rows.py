@@ -9,11 +9,11 @@ import numpy as np
 from kvcache._util import memory
 from kvcache._util.arrays import Bytes, Floats, Ints
 from kvcache.layers import rotated_dims, value_dim
-from kvcache.pools.layout import RowLayout
 from kvcache.tensors.formats.codec import decode, encode
 from kvcache.tensors.kernels.attention import PackedRows
 from kvcache.tensors.kernels.packed import RowType
 from kvcache.tensors.kernels.rope import rotate
+from kvcache.tensors.layout import RowFormat
 
 Encoded = tuple[Bytes, Bytes | None]
 
@@ -21,23 +21,25 @@ _CELLS_AT_ONCE = 1024  # bounds the floats that moving keys unpacks
 
 
 class Rows:
-    def __init__(self, layout: RowLayout, size: int) -> None:
-        self.layout = layout
-        layer, k, v = layout.layer, layout.k, layout.v
+    """Owns the bytes of one layer in one pool."""
+
+    def __init__(self, format: RowFormat, size: int) -> None:
+        self.format = format
+        layer, k, v = format.layer, format.k, format.v
         self._dim, self._value_dim = layer.head_dim, value_dim(layer)
         self._keys = self._values = memory.zeros(layer.kv_heads, size, k.row_bytes(self._dim))
         if v:
             self._values = memory.zeros(layer.kv_heads, size, v.row_bytes(self._value_dim))
             value_type = RowType(v, self._value_dim)
         else:  # the end of the key, from the start of a block
-            skipped = (self._dim - self._value_dim) // layout.unit * layout.unit
+            skipped = (self._dim - self._value_dim) // format.unit * format.unit
             value_type = RowType(k, self._dim - skipped, k.row_bytes(skipped) if skipped else 0)
         self.packed = PackedRows(self._keys, RowType(k, self._dim), self._values, value_type)
 
     def encode(self, k: Floats, v: Floats | None) -> Encoded:
         """[tokens, kv_heads, dim], ready to `store`. This is the half of a write that can fail."""
-        values = encode(self.layout.v, v, "v") if self.layout.v and v is not None else None
-        return encode(self.layout.k, k, "k"), values
+        values = encode(self.format.v, v, "v") if self.format.v and v is not None else None
+        return encode(self.format.k, k, "k"), values
 
     def store(self, cells: Ints, encoded: Encoded) -> None:
         keys, values = encoded
@@ -48,19 +50,24 @@ class Rows:
 
     def read(self, cells: Ints) -> tuple[Floats, Floats]:
         """The stored keys and values as [cells, kv_heads, dim]."""
-        k = decode(self.layout.k, self._keys.swapaxes(0, 1)[cells], self._dim)
-        if self.layout.v is None:
+        k = decode(self.format.k, self._keys.swapaxes(0, 1)[cells], self._dim)
+        if self.format.v is None:
             return k, k[..., -self._value_dim :].copy()
-        return k, decode(self.layout.v, self._values.swapaxes(0, 1)[cells], self._value_dim)
+        return k, decode(self.format.v, self._values.swapaxes(0, 1)[cells], self._value_dim)
+
+    def by_cell(self) -> dict[str, Bytes]:
+        """Writable views of the "keys" and any "values", as [cells, kv_heads, row bytes]."""
+        halves = {"keys": self._keys, **({"values": self._values} if self.format.v else {})}
+        return {name: half.swapaxes(0, 1) for name, half in halves.items()}
 
     def copy(self, source: Ints, destination: Ints) -> None:
         self._keys[:, destination] = self._keys[:, source]
-        if self.layout.v:
+        if self.format.v:
             self._values[:, destination] = self._values[:, source]
 
     def moved_keys(self, cells: Ints, deltas: Ints) -> Bytes:
         """The first bytes of each key after a move: only the blocks that RoPE touches."""
-        layer, format = self.layout.layer, self.layout.k
+        layer, format = self.format.layer, self.format.k
         block, nbytes = format.blocking(self._dim)
         blocks = -(-rotated_dims(layer) // block)
         moved = np.ascontiguousarray(self._keys[:, cells, : blocks * nbytes])

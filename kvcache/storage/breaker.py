@@ -19,7 +19,7 @@ _GLANCE = 0.05
 _LONGEST_REST = 16  # in timeouts
 
 
-class Guard:
+class CircuitBreaker:
     def __init__(self, name: str, timeout: float) -> None:
         self._name, self.timeout = name, timeout
         self.errors = 0

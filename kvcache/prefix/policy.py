@@ -1,20 +1,26 @@
-"""The order in which the leaves of the prefix tree are evicted."""
+"""Which cached prefix to shorten next: the order of the prefix tree's leaves."""
 
 import itertools
 from collections.abc import Iterator
 from operator import attrgetter
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from sortedcontainers import SortedKeyList
 
-from kvcache.prefix.chain import Chain
-from kvcache.prefix.node import Node, Stamp
+from kvcache.prefix.chain import HashChain
+
+if TYPE_CHECKING:
+    from kvcache.prefix.tree import Node
+
+Stamp: TypeAlias = tuple[int, int]
+"""What a policy notes on a node, to judge it by later: a class of prefix, and a time."""
+UNSTAMPED: Stamp = (0, 0)
 
 
-class Visit(NamedTuple):
+class FinishedRequest(NamedTuple):
     """A request that has ended, and whose first `length` tokens are cached."""
 
-    chain: Chain
+    chain: HashChain
     length: int
     matched: int
     """How much of it was cached when it began."""
@@ -22,13 +28,13 @@ class Visit(NamedTuple):
     """Where its prompt ended, less the last token."""
 
 
-class Order:
-    """Leaves, the least worth first, and of equals the least recently used.
+class EvictionPolicy:
+    """Owns the order of the leaves: the least worth first, and of equals the least recently used.
 
-    Here all are worth the same, so this is LRU. A subclass stamps the stretches of each visit, and
-    says what a stamp is worth. Each method is O(log leaves).
+    In this class all leaves are worth the same, so it is LRU. A subclass stamps the parts of each
+    finished request, and says what a stamp is worth. Each method is O(log leaves).
 
-    Only a prefix's last node is touched. A parent inherits the time when its last child goes.
+    A use is noted only on the prefix's last node. A parent inherits that time from its last child.
     """
 
     def __init__(self) -> None:
@@ -40,30 +46,30 @@ class Order:
     def __len__(self) -> int:
         return len(self._leaves)
 
-    def __iter__(self) -> Iterator[Node]:
+    def __iter__(self) -> Iterator["Node"]:
         return iter(self._leaves)
 
-    def first(self) -> Node:
+    def first(self) -> "Node":
         return self._leaves[0]
 
-    def add(self, leaf: Node, used: bool = False) -> None:
+    def add(self, leaf: "Node", used: bool = False) -> None:
         if used:
             leaf.last_used = next(self._clock)
         leaf.worth = self.worth(leaf.stamp)
         self._leaves.add(leaf)
 
-    def discard(self, node: Node) -> None:
+    def discard(self, node: "Node") -> None:
         self._leaves.discard(node)
 
-    def touch(self, node: Node) -> None:
+    def touch(self, node: "Node") -> None:
         if node in self._leaves:
             self._leaves.remove(node)
             self.add(node, used=True)
         else:
             node.last_used = next(self._clock)
 
-    def stamps(self, visit: Visit) -> dict[int, Stamp]:
-        """By rising length, the stamp for the tokens up to there. The last is the visit's own."""
+    def stamps(self, request: FinishedRequest) -> dict[int, Stamp]:
+        """By rising length, the stamp for the tokens up to there. The last length is its own."""
         return {}
 
     def worth(self, stamp: Stamp) -> float:

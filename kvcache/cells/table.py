@@ -1,0 +1,145 @@
+"""Which cell each token of a sequence has in one pool: vLLM's block table.
+
+The token with index `i` always lies at offset `i % page_size` of its page. So a table lists only
+pages, and two sequences with the same beginning can share them.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from kvcache._util.arrays import NOTHING, IntList, Ints
+from kvcache._util.buffer import Buffer
+from kvcache.cells.refs import CellRefs
+
+
+class Span(NamedTuple):
+    """`cells[i]` belongs to the token with index `start + i`. A span holds no references."""
+
+    start: int
+    cells: Ints
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.cells)
+
+    def between(self, start: int, stop: int) -> "Span":
+        """The part that lies within the indices `start .. stop - 1`, as a view."""
+        start = max(start, self.start)
+        return Span(start, self.cells[start - self.start : max(stop, start) - self.start])
+
+    def without(self, start: int, stop: int) -> "Span":
+        """What is left, renumbered, when the tokens `start .. stop - 1` leave the sequence."""
+        parts = self.between(0, start).cells, self.between(stop, self.stop).cells
+        return Span(self.start - (min(max(self.start, start), stop) - start), np.concatenate(parts))
+
+    def copy(self) -> "Span":
+        return Span(self.start, self.cells.copy())
+
+
+class CellTable:
+    """Owns one live reference to each page that has one of the tokens `start .. stop - 1`.
+
+    Of the tables that share a last page which is partly filled, at most one `owns_last_page` and
+    may go on writing in it. That is the table which wrote the page's last token.
+    """
+
+    __slots__ = ("_pages", "owns_last_page", "refs", "start", "stop")
+
+    def __init__(self, refs: CellRefs, span: Span = Span(0, NOTHING)) -> None:  # noqa: B008
+        """Share the cells of `span`, which must not be free."""
+        self.refs, self.start, self.stop = refs, span.start, span.stop
+        self.owns_last_page = False
+        pages, size = span.cells, refs.page_size
+        if size > 1 and len(pages):
+            # A cached prefix may change pages in the middle of one, where a sequence once copied
+            # that page. The copy has all the earlier rows too, so go by each page's last token.
+            lasts = np.arange(self.start // size * size + size - 1, self.stop + size - 1, size)
+            pages = span.cells[np.minimum(lasts, self.stop - 1) - self.start] // size
+        self._pages = Buffer(pages)
+        refs.retain(pages)
+
+    @property
+    def pages(self) -> Ints:
+        """A view, good until the next change. With pages of one cell, these are the cells."""
+        return self._pages.values
+
+    def last_page(self) -> int:
+        """-1 if the table is empty."""
+        return self._pages.last()
+
+    def cells(self, start: int, stop: int) -> IntList:
+        """The cells of the tokens `start .. stop - 1`, which must be in the table."""
+        size = self.refs.page_size
+        if size == 1:
+            return self._pages.between(start - self.start, stop - self.start)
+        if start == stop - 1 == self.stop - 1:
+            return [self._pages.last() * size + start % size]
+        indices = np.arange(start, stop)
+        cells: Ints = self.pages[indices // size - self.start // size] * size + indices % size
+        return cells
+
+    def between(self, start: int, stop: int) -> Span:
+        """As `Span.between`."""
+        start = max(start, self.start)
+        stop = max(min(stop, self.stop), start)
+        return Span(start, np.asarray(self.cells(start, stop), np.int64))
+
+    def span(self) -> Span:
+        return self.between(self.start, self.stop)
+
+    def fork(self) -> "CellTable":
+        """A second table with the same pages."""
+        return CellTable(self.refs, self.span())
+
+    def pages_needed(self, count: int) -> int:
+        """The pages that `count` more tokens take, beyond the room in the last page."""
+        size = self.refs.page_size
+        return -(-(self.stop + count) // size) - self.start // size - len(self._pages)
+
+    def extend(self, count: int, pages: IntList) -> None:
+        """Add `count` tokens, and take over the references to their newly allocated `pages`.
+
+        If there is one page more than is needed, the first is a copy of the last page so far.
+        """
+        if self.refs.page_size > 1 and len(pages) > self.pages_needed(count):
+            self.refs.release([self._pages.last()])
+            self._pages.keep(0, len(self._pages) - 1)
+        if len(pages):
+            self._pages.extend(pages)
+        self.stop += count
+        self.owns_last_page = True
+
+    def grow(self, count: int) -> Ints:
+        """Allocate cells for `count` more tokens, and return them. For pages of one cell."""
+        cells = self.refs.allocate(count, self.last_page())
+        self.extend(count, cells)
+        return np.asarray(cells, np.int64)
+
+    def replace(self, stop: int, cell: IntList) -> None:
+        """Hold only a newly allocated cell, for the token `stop - 1`, as a recurrent state does."""
+        self.evict(self.stop)
+        self._pages.extend(cell)
+        self.start, self.stop = stop - 1, stop
+
+    def evict(self, start: int) -> None:
+        """Give up the tokens before index `start`, as a window does. O(tokens given up)."""
+        size, count = self.refs.page_size, len(self._pages)
+        gone = start // size - self.start // size if start < self.stop else count
+        if gone:
+            self.refs.release(self._pages.between(0, gone))
+            self._pages.keep(gone, count)
+        self.start = start
+
+    def truncate(self, stop: int) -> None:
+        """Give up the tokens from index `stop` on. O(tokens given up)."""
+        if stop < self.stop:
+            size = self.refs.page_size
+            kept = -(-stop // size) - self.start // size if stop > self.start else 0
+            self.refs.release(self.pages[kept:])
+            self._pages.keep(0, kept)
+            self.start, self.stop, self.owns_last_page = min(self.start, stop), stop, False
+
+    def release(self) -> None:
+        """Give up every page."""
+        self.truncate(self.start)

@@ -1,0 +1,159 @@
+"""Everything that the books know of one sequence."""
+
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from kvcache._util.arrays import IntList, Ints
+from kvcache.cells.index import PositionIndex
+from kvcache.cells.refs import CellRefs
+from kvcache.cells.table import CellTable
+from kvcache.core.pools import Visibility
+from kvcache.errors import InvalidInputError
+from kvcache.prefix.chain import HashChain, Media, marks_for
+from kvcache.prefix.checkpoints import Schedule
+from kvcache.prefix.tree import PrefixCursor
+from kvcache.reuse import Reason, Reuse
+
+_NO_REUSE = Reuse(0, 0, Reason.COLD)
+
+
+class Prompt(NamedTuple):
+    """The checked arguments of `begin` or `peek`."""
+
+    tokens: Ints
+    positions: Ints | None
+    media: tuple[Media, ...]
+    scope: bytes
+    """The salt and the adapter."""
+
+
+class Pin(NamedTuple):
+    """A length that a sequence can go back to, and its window cells and state at that length."""
+
+    length: int
+    tables: dict[CellRefs, CellTable]
+
+    def release(self) -> None:
+        for table in self.tables.values():
+            table.release()
+
+
+@dataclass(eq=False, slots=True)
+class SequenceState:
+    """Owns a sequence's index, hash chain and pin.
+
+    The first `length` tokens are committed, and the index's tables have cells for just those. Its
+    tokens and positions go on past them, with the rest of the prompt and with the open step.
+    """
+
+    index: PositionIndex
+    chain: HashChain
+    cursor: PrefixCursor
+    """How much of the sequence is in the prefix tree. The prefix cache moves it."""
+    prompt_length: int
+    resend_length: int
+    """Where a resend of the prompt would resume; 0 once the sequence was cut below that."""
+    media: tuple[Media, ...] = ()
+    schedule: Schedule = field(default_factory=Schedule)
+    length: int = 0
+    reuse: Reuse = _NO_REUSE
+    edited: int | None = None
+    """The index of the first edited token. From there on, rows are not a cold run's."""
+    pin: Pin | None = None
+    name: str = ""
+    """A letter, for pictures."""
+    revision: int = 0
+    """Rises with each step asked for and each jump ahead, which `Sequence.chunks` watches for."""
+
+    @classmethod
+    def of(cls, prompt: Prompt, block_size: int, cursor: PrefixCursor) -> "SequenceState":
+        """A sequence that knows its prompt, and has no cells yet."""
+        index, count = PositionIndex(), len(prompt.tokens)
+        index.record(prompt.tokens, prompt.positions)
+        marks = marks_for(prompt.media, prompt.positions)
+        chain = HashChain(index.tokens, block_size, prompt.scope, marks)
+        return cls(index, chain, cursor, count, max(count - 1, 0), prompt.media)
+
+    def fork(self) -> "SequenceState":
+        index = self.index.fork()
+        return replace(self, index=index, chain=self.chain.fork(index.tokens), pin=None)
+
+    @property
+    def prompt_left(self) -> int:
+        return max(self.prompt_length - self.length, 0)
+
+    def tables_in(self, refs: CellRefs) -> list[CellTable]:
+        """Its own table in a pool, and its pin's if there is one."""
+        pinned = self.pin.tables.get(refs) if self.pin else None
+        return [self.index.tables[refs], *([pinned] if pinned else [])]
+
+    def first_visible(self, visibility: Visibility) -> int:
+        """The index of the first token that the next one will see."""
+        runs = self.index.positions
+        position = runs.at(self.length) if self.length < runs.stop else runs.last + 1
+        return visibility.first(runs, self.length, position)
+
+    def chunk_end(self, start: int, size: int) -> int:
+        """Where the piece of the prompt that begins at `start` should end."""
+        last = self.prompt_length - 1
+        if start == last:
+            return self.prompt_length
+        stop = min(start + size, self.schedule.next_after(start), last)
+        for item in self.media:
+            if item.start < stop < item.stop and item.stop - item.start <= size:
+                return item.start if item.start > start else min(item.stop, last)
+        return stop
+
+    # In a step
+
+    def require_next(self, tokens: IntList) -> None:
+        """Refuse tokens that depart from what is left of the prompt."""
+        known = min(self.prompt_left, len(tokens))
+        expected = self.index.tokens.values[self.length : self.length + known]
+        if len(wrong := (expected != tokens[:known]).nonzero()[0]):
+            at = wrong.item(0)
+            raise InvalidInputError(
+                f"token {self.length + at:,} of the prompt is {expected[at]}, not {tokens[at]}. "
+                f"The sequence has {self.length:,} of its tokens already; step seq.chunks()"
+            )
+
+    def open_step(self, tokens: IntList) -> IntList:
+        """Put a step's tokens in the index, unless the prompt has them. Return their positions."""
+        index, start, count = self.index, self.length, len(tokens)
+        known = self.prompt_length - start
+        if known < count:
+            index.record(tokens[known:] if known > 0 else tokens)
+        if count == 1:
+            return [index.positions.at(start)]
+        return index.positions.between(start, start + count)
+
+    def abort_step(self) -> None:
+        self.index.truncate(max(self.length, self.prompt_length))
+
+    # Going back, and edits
+
+    def cut(self, length: int) -> None:
+        """Forget all that is past `length`, the rest of the prompt included."""
+        if self.edited is None or length <= self.edited:
+            self.edited = None
+            self.chain.truncate(length)
+        if length < self.prompt_length:
+            self.prompt_length, self.media = 0, ()
+            self.schedule = Schedule((), self.schedule.interval)
+        if length < self.resend_length:
+            self.resend_length = 0
+        self.index.truncate(length)
+        self.length = length
+
+    def note_edit(self, first: int) -> None:
+        """The index has changed from the token `first` on, so none of that is for others."""
+        self.length = self.index.stop
+        self.edited = first if self.edited is None else min(first, self.edited)
+        self.chain.truncate(self.edited)
+        self.prompt_length, self.media = min(self.prompt_length, self.length), ()
+
+    def set_pin(self, pin: Pin | None) -> None:
+        """Hold `pin` from now on, and release the one before it."""
+        if self.pin:
+            self.pin.release()
+        self.pin = pin

@@ -1,0 +1,107 @@
+"""The arguments of a `Cache`, checked. The names of formats are checked where formats are known."""
+
+import os
+import reprlib
+from dataclasses import dataclass
+from enum import Enum
+from typing import Literal
+
+import numpy as np
+
+from kvcache._util import inputs
+from kvcache.errors import InvalidInputError, UnsupportedError
+from kvcache.prefix.eviction import POLICIES
+
+MOST_THREADS = 256
+
+
+class TensorMode(Enum):
+    """Who keeps the keys, values and states. Each value is the `tensors` argument for it."""
+
+    OWN = True
+    EXTERNAL = "external"
+    NONE = False
+
+
+@dataclass(frozen=True)
+class Settings:
+    """See `Cache` for what each means."""
+
+    capacity: int
+    k: str = "f16"
+    v: str = "f16"
+    sequences: int = 4
+    max_batch: int = 512
+    checkpoints: int = 8
+    checkpoint_interval: int | None = 2048
+    rewind: int = 16
+    block_size: int = 16
+    prefix_caching: bool = True
+    exact_recent: int = 0
+    eviction: str = "lru"
+    tensors: bool | Literal["external"] = True
+    page_size: int = 1
+    threads: int | None = None
+    model_id: str | None = None
+    store: str | os.PathLike[str] | None = None
+    store_limit: int | None = None
+    store_timeout: float = 2.0
+
+    @property
+    def mode(self) -> TensorMode:
+        return TensorMode(self.tensors)
+
+    def __post_init__(self) -> None:
+        checked: dict[str, object] = {"tensors": _tensors(self.tensors)}
+        for name in ("capacity", "sequences", "max_batch", "block_size"):
+            checked[name] = inputs.integer(name, getattr(self, name), 1, 2**63)
+        for name in ("checkpoints", "rewind", "exact_recent"):
+            checked[name] = inputs.integer(name, getattr(self, name), 0, inputs.MAX_ID)
+        for name, most in (
+            ("checkpoint_interval", 2**63),
+            ("threads", MOST_THREADS),
+            ("store_limit", 2**63),
+        ):
+            if getattr(self, name) is not None:
+                checked[name] = inputs.integer(name, getattr(self, name), 1, most)
+        checked["page_size"] = inputs.integer("page_size", self.page_size, 1, inputs.MAX_ID)
+        checked["prefix_caching"] = inputs.flag("prefix_caching", self.prefix_caching)
+        if not isinstance(self.eviction, str) or self.eviction not in POLICIES:
+            raise InvalidInputError(
+                f"unknown eviction {self.eviction!r}; give {' or '.join(POLICIES)}"
+            )
+        if not isinstance(self.model_id, str | None):
+            raise InvalidInputError(f"model_id must be a string, not {self.model_id!r}")
+        checked["store_timeout"] = inputs.real("store_timeout", self.store_timeout, positive=True)
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+        self._require_consistent()
+
+    def _require_consistent(self) -> None:
+        if self.store_timeout > 86_400:
+            raise InvalidInputError("store_timeout is in seconds, and must be at most a day")
+        if self.store is None and (
+            self.store_limit or self.store_timeout != Settings.store_timeout
+        ):
+            raise InvalidInputError("store_limit and store_timeout need a store")
+        if self.mode is not TensorMode.EXTERNAL:
+            if self.page_size != 1:
+                raise InvalidInputError(
+                    'page_size is for an engine with its own tensors; add tensors="external", '
+                    "or leave page_size out"
+                )
+        elif self.store is not None or self.exact_recent:
+            raise UnsupportedError(
+                f"{'exact_recent' if self.exact_recent else 'a store'} needs the keys and values, "
+                'and with tensors="external" only your engine has them'
+            )
+
+
+def _tensors(value: object) -> bool | str:
+    if isinstance(value, bool | np.bool_):
+        return bool(value)
+    if isinstance(value, str) and value == "external":
+        return "external"
+    raise InvalidInputError(
+        f'tensors must be True or False, or "external", not {reprlib.repr(value)}'
+    )

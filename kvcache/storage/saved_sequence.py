@@ -1,0 +1,183 @@
+"""One sequence as a record, and back. Loading checks everything first, and then cannot fail."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from kvcache._util import inputs
+from kvcache._util.arrays import Array
+from kvcache.cells.index import PositionIndex
+from kvcache.cells.refs import CellRefs
+from kvcache.cells.table import CellTable, Span
+from kvcache.core.manager import Manager
+from kvcache.core.pools import Pool
+from kvcache.core.prefix_cache import PrefixCache
+from kvcache.core.sequence_state import Pin, SequenceState
+from kvcache.errors import CorruptDataError, UnsupportedError
+from kvcache.prefix.chain import HashChain, Media
+from kvcache.prefix.checkpoints import WANTED
+from kvcache.reuse import Reason, Reuse
+from kvcache.storage import saved_rows
+from kvcache.storage.record import Record
+from kvcache.storage.saved_rows import SavedRows
+from kvcache.storage.signature import require_same, signature
+from kvcache.tensors.pools import Tensors
+
+KIND = "sequence"
+
+
+def to_record(manager: Manager, tensors: Tensors, sequence: SequenceState) -> Record:
+    manager.require_idle(sequence)
+    model, index = signature(tensors.layout), sequence.index
+    kept = manager.prefixes.checkpoints.along(sequence.cursor)
+    parts: dict[str, Mapping[CellRefs, Span | CellTable]] = {"rows": index.tables}
+    parts |= {f"checkpoint.{each.length}": each.spans for each in kept}
+    if sequence.pin:
+        parts["pin"] = sequence.pin.tables
+    arrays = {
+        f"{part}.{name}": array
+        for part, held in parts.items()
+        for name, array in saved_rows.copy_out(tensors, held).items()
+    }
+    arrays["tokens"] = index.tokens.values.copy()
+    arrays["positions"] = index.positions.between(0, index.stop)
+    scope, marks = sequence.chain.identity
+    fields = {
+        "signature": model,
+        "length": sequence.length,
+        "prompt_length": sequence.prompt_length,
+        "resend_length": sequence.resend_length,
+        "edited": sequence.edited,
+        "scope": scope.hex(),
+        "marks": [[at, context.hex()] for at, context in marks],
+        "media": [[item.start, item.stop] for item in sequence.media],
+        "due": list(sequence.schedule.lengths),
+        "checkpoints": [[each.length, None if each.rank == WANTED else each.rank] for each in kept],
+        "pin": sequence.pin and sequence.pin.length,
+    }
+    return Record(KIND, fields, arrays)
+
+
+def restore(
+    manager: Manager, tensors: Tensors, model: dict[str, Any], saved: Record
+) -> SequenceState:
+    """An error's message is the rest of a sentence about the file, unless the cache is full."""
+    require_same(saved.fields.get("signature"), model)
+    try:
+        sequence = _sequence(manager, saved.fields, saved.tensors)
+        kept = [
+            (inputs.integer("a checkpoint", n, 1, sequence.length), WANTED if r is None else int(r))
+            for n, r in saved.fields["checkpoints"]
+        ]
+        pin = _length(saved.fields, "pin", sequence.length, optional=True)
+    except (ArithmeticError, KeyError, TypeError, ValueError) as error:
+        raise CorruptDataError(f"is malformed: {error}") from None
+
+    prefixes = manager.prefixes
+    if prefixes.full:
+        prefixes.full.require_room(sequence.length, "the saved sequence")
+    own = _rows(tensors, sequence, saved, "rows", sequence.length, manager.pools)
+    if own is None:
+        raise _lacking(prefixes, tensors)
+    for each in own:
+        each.pool.require_room(len(each), "the saved sequence")
+
+    for each in own:
+        sequence.index.set_table(each.load(prefixes))
+    manager.admit(sequence)
+    prefixes.publish(sequence)
+    _restore_checkpoints(prefixes, tensors, sequence, saved, pin, kept)
+    return sequence
+
+
+def _restore_checkpoints(
+    prefixes: PrefixCache,
+    tensors: Tensors,
+    sequence: SequenceState,
+    saved: Record,
+    pin: int | None,
+    kept: list[tuple[int, int]],
+) -> None:
+    """As far as there is room. The one that a resend needs goes last, so that it stays."""
+
+    def loaded(part: str, length: int) -> dict[CellRefs, CellTable]:
+        found = _rows(tensors, sequence, saved, part, length, prefixes.bounded)
+        return saved_rows.load_if_room(found or [], prefixes)
+
+    may_pin = prefixes.checkpoints.pinned < prefixes.checkpoints.limit
+    if pin is not None and may_pin and (tables := loaded("pin", pin)):
+        prefixes.pin(sequence, Pin(pin, tables))
+    for length, rank in sorted(kept, key=lambda each: each[0] == sequence.resend_length):
+        published = prefixes.takes_checkpoints and length <= sequence.cursor.length
+        if published and (tables := loaded(f"checkpoint.{length}", length)):
+            prefixes.adopt(sequence.cursor.back_to(length), tables, rank)
+
+
+def _rows(
+    tensors: Tensors,
+    sequence: SequenceState,
+    saved: Record,
+    part: str,
+    length: int,
+    pools: list[Pool],
+) -> list[SavedRows] | None:
+    """What the pools need to go on from `length`, or None if the record lacks some of it."""
+    arrays, runs = _part(saved.tensors, part), sequence.index.positions
+    for name, array in _part(saved.tensors, "rows").items():
+        if name not in arrays and array.ndim and len(array) == sequence.length:
+            arrays[name] = array[:length]  # the saver had this window among its full layers
+    found = [SavedRows(tensors, pool, arrays, length).as_held_at(runs, length) for pool in pools]
+    return None if saved_rows.search(runs, found, length).lacking(pools, length) else found
+
+
+def _sequence(
+    manager: Manager, fields: dict[str, Any], arrays: Mapping[str, Array]
+) -> SequenceState:
+    tokens, positions = inputs.ids("tokens", arrays["tokens"]), arrays["positions"]
+    if positions.dtype != np.int64 or positions.shape != (len(tokens),):
+        raise ValueError("it has not one position for each token")
+    if (np.diff(positions, prepend=0) < 0).any() or (positions > 2**60).any():
+        raise ValueError("its positions are out of order")
+    length, prompt_length = (
+        _length(fields, n, len(tokens)) or 0 for n in ("length", "prompt_length")
+    )
+    marks = [(inputs.integer("a mark", at), bytes.fromhex(text)) for at, text in fields["marks"]]
+    if max(length, prompt_length) != len(tokens) or marks != sorted(dict(marks).items()):
+        raise ValueError("its lengths or marks do not fit its tokens")
+    index, settings = PositionIndex(), manager.settings
+    index.record(tokens, positions)
+    sequence = SequenceState(
+        index=index,
+        chain=HashChain(index.tokens, settings.block_size, bytes.fromhex(fields["scope"]), marks),
+        cursor=manager.prefixes.tree.start(),
+        prompt_length=prompt_length,
+        resend_length=inputs.integer("resend_length", fields["resend_length"]),
+        media=tuple(Media(int(start), int(stop), b"") for start, stop in fields["media"]),
+        length=length,
+        reuse=Reuse(0, 0, Reason.COLD if settings.prefix_caching else Reason.DISABLED),
+        edited=_length(fields, "edited", length, optional=True),
+    )
+    manager.schedule(sequence, inputs.ids("checkpoint lengths", fields["due"]).tolist())
+    return sequence
+
+
+def _length(fields: dict[str, Any], name: str, most: int, optional: bool = False) -> int | None:
+    return (
+        None if optional and fields[name] is None else inputs.integer(name, fields[name], 0, most)
+    )
+
+
+def _part(arrays: Mapping[str, Array], part: str) -> dict[str, Array]:
+    prefix = f"{part}."
+    return {n.removeprefix(prefix): array for n, array in arrays.items() if n.startswith(prefix)}
+
+
+def _lacking(prefixes: PrefixCache, tensors: Tensors) -> Exception:
+    in_full = prefixes.full.layout.layers if prefixes.full else ()
+    if any(tensors.bindings.attention(number).visibility.limit for number in in_full):
+        return UnsupportedError(
+            "has only the last rows of its window layers, and at this capacity they share the full "
+            "pool, which needs them all; raise capacity, or lower sequences or checkpoints"
+        )
+    return CorruptDataError("is malformed: it lacks rows that its next token would see")

@@ -1,0 +1,113 @@
+"""Carry out a step's plan on the cache's own tensors. Sequences are known by number in the plan."""
+
+import numpy as np
+
+from kvcache._util import inputs
+from kvcache._util.arrays import Floats, Ints, Mask, joined
+from kvcache.core.layout import AttentionBinding
+from kvcache.core.plan import StepPlan
+from kvcache.core.pools import Pool, Visibility
+from kvcache.errors import InvalidInputError, UnsupportedError
+from kvcache.layers import Attention, Recurrent, value_dim
+from kvcache.tensors.kernels.attention import VisibleCells, attend
+from kvcache.tensors.pools import Tensors
+from kvcache.tensors.states import State
+
+
+class TensorStep:
+    """Owns the record of what a step has written, and the states that it has handed out."""
+
+    def __init__(self, tensors: Tensors, plan: StepPlan) -> None:
+        self._tensors, self._plan = tensors, plan
+        self._written: set[int] = set()
+        self._states: dict[tuple[int, int], State] = {}  # by layer and sequence
+        # Each is worked out once, however many layers ask.
+        self._new_cells: dict[Pool, Ints] = {}
+        self._visible: dict[object, list[tuple[VisibleCells, ...]]] = {}
+
+    def write(self, binding: AttentionBinding, k: Floats, v: Floats | None) -> None:
+        """Encode for every pool before storing in any, so that a refusal changes nothing."""
+        rows = {pool: self._tensors.rows[pool][binding.source] for pool in _pools(binding)}
+        encoded = {pool: each.encode(k, v) for pool, each in rows.items()}
+        for pool, each in rows.items():
+            if pool not in self._new_cells:
+                self._new_cells[pool] = joined(self._plan.parts[pool].new_pages)
+            each.store(self._new_cells[pool], encoded[pool])
+        self._written.add(binding.source)
+
+    def attend(
+        self, binding: AttentionBinding, q: Floats, scale: float, softcap: float, sinks: Floats
+    ) -> Floats | None:
+        """None if the queries or the result are not finite."""
+        out = np.empty((len(q), q.shape[1], value_dim(binding.layer)), np.float32)
+        stored = [self._tensors.rows[pool][binding.source].packed for pool in _pools(binding)]
+        visible, threads = self._visible_cells(binding), self._tensors.threads
+        return out if attend(q, stored, visible, out, scale, softcap, sinks, threads) else None
+
+    def read(self, binding: AttentionBinding, number: int) -> tuple[Floats, Floats, Mask]:
+        if binding.exact:
+            raise UnsupportedError(
+                f"with exact_recent, each query sees other values in layer {binding.source}, which "
+                "one pair of arrays cannot show; use attend(), or set exact_recent=0"
+            )
+        (visible,) = self._visible_cells(binding)[number]
+        first, stop = visible.ranges[:, :, None]
+        rows = np.arange(first.item(0), len(visible.cells))
+        k, v = self._tensors.rows[binding.pool][binding.source].read(visible.cells[rows])
+        return k, v, (first <= rows) & (rows < stop)
+
+    def state(self, pool: Pool, layer: int, number: int) -> State:
+        if (layer, number) not in self._states:
+            part, slots = self._plan.parts[pool], self._tensors.states[pool][layer]
+            source, target = part.tables[number].last_page(), part.new_pages[number][0]
+            self._states[layer, number] = slots.carry_over(source, target)
+        return self._states[layer, number]
+
+    def require_written(self, binding: AttentionBinding) -> None:
+        if binding.source not in self._written:
+            raise InvalidInputError(
+                f"layer {binding.source} has no rows for this step yet; write it first"
+            )
+
+    def require_complete(self) -> None:
+        sequences = range(len(self._plan.sequences))
+        for number, layer in enumerate(self._tensors.layers):
+            if isinstance(layer, Attention) and number not in self._written:
+                raise InvalidInputError(f"the step was aborted: layer {number} was never written")
+            if isinstance(layer, Recurrent) and any(
+                (number, each) not in self._states for each in sequences
+            ):
+                raise InvalidInputError(
+                    f"the step was aborted: a state of layer {number} was never fetched, "
+                    "so it cannot have taken in the new tokens"
+                )
+        for (number, _), state in self._states.items():
+            for name, array in state.items():
+                inputs.finite(f"the step was aborted: state {name!r} of layer {number}", array)
+
+    def freeze_states(self) -> None:
+        for state in self._states.values():
+            state.freeze()
+
+    def _visible_cells(self, binding: AttentionBinding) -> list[tuple[VisibleCells, ...]]:
+        """For each sequence, what it sees in the layer's pool, and then in its exact one."""
+        key = binding.pool, binding.visibility, binding.exact
+        if key not in self._visible:
+            whole = self._in_pool(binding.pool, binding.visibility)
+            if binding.exact:
+                recent = self._in_pool(binding.exact, binding.exact.visibility)
+                self._visible[key] = list(map(VisibleCells.split, whole, recent))
+            else:
+                self._visible[key] = [(each,) for each in whole]
+        return self._visible[key]
+
+    def _in_pool(self, pool: Pool, visibility: Visibility) -> list[VisibleCells]:
+        part, ranges = self._plan.parts[pool], self._plan.visible(visibility)
+        return [
+            VisibleCells(own, np.concatenate((table.pages, new)), ranges[:, own] - table.start)
+            for own, table, new in zip(self._plan.queries, part.tables, part.new_pages, strict=True)
+        ]
+
+
+def _pools(binding: AttentionBinding) -> list[Pool]:
+    return [binding.pool, binding.exact] if binding.exact else [binding.pool]
