@@ -17,6 +17,7 @@ from benchmarks import (
     quality,
     soak,
     startup,
+    steps,
     store,
     traces,
 )
@@ -34,7 +35,8 @@ BENCHMARKS = {
             attention.threads,
         ),
         *(attention.prefill, codecs.quantise, codecs.dequantise, prefixes.prefixes),
-        *(bookkeeping.crowd, bookkeeping.index, bookkeeping.step, startup.startup, soak.soak),
+        *(bookkeeping.crowd, bookkeeping.index, bookkeeping.step, steps.batches, steps.tables),
+        *(startup.startup, soak.soak),
         *(quality.quality, attach.attach, store.store),
         *(traces.eviction, traces.traffic, traces.replay),
     )

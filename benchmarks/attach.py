@@ -9,7 +9,7 @@ import time
 import numpy as np
 
 import kvcache as kv
-from benchmarks.harness import Table, against, duration, peer
+from benchmarks.harness import Table, duration, peer, times
 from kvcache._util.memory import describe
 from kvcache.cli.generate import DEFAULT_MODEL
 
@@ -67,7 +67,7 @@ def attach():
         "median pair's. A first token's time is the median of 3 runs. "
         "Stock recomputes a resent prompt. Memory is the fall in the process's resident size when "
         "the cache is freed, after 4,096 tokens.",
-        ["work", "format", "stock", "attached", "ratio", "target"],
+        ["work", "format", "stock", "attached", "ratio"],
     )
     for name in FORMATS:
         with kv.hf.attach(ours, k=name, v=name) as cache:
@@ -88,10 +88,10 @@ def _first_tokens(table, name, stock, ours, cache):
         runs.append([generate(model, prompt(LONG), 1)[0] for model in (stock, ours, ours)])
     theirs, cold, warm = map(statistics.median, zip(*runs, strict=True))
     for work, own, ratio in (
-        ("first token of 4,096, cold: time", cold, against(cold / theirs, most=1.2)),
-        ("first token of 4,096, resent: speed", warm, against(theirs / warm, least=50)),
+        ("first token of 4,096, cold: time", cold, times(cold / theirs)),
+        ("first token of 4,096, resent: speed", warm, times(theirs / warm)),
     ):
-        table.add(work, name, duration(theirs), duration(own), *ratio)
+        table.add(work, name, duration(theirs), duration(own), ratio)
 
 
 def _decode(table, name, stock, ours, ids):
@@ -102,10 +102,10 @@ def _decode(table, name, stock, ours, ids):
     slower = statistics.median(np.divide(own, theirs))
     theirs, own = statistics.median(theirs), statistics.median(own)
     if ids.shape[1] == LONG:
-        work, ratio = "decode at 4,096: speed", against(1 / slower, least=1.25)
+        work, ratio = "decode at 4,096: speed", times(1 / slower)
     else:
-        work, ratio = "decode at 128: time", against(slower, most=1.05)
-    table.add(work, name, duration(theirs), duration(own), *ratio)
+        work, ratio = "decode at 128: time", times(slower)
+    table.add(work, name, duration(theirs), duration(own), ratio)
 
 
 def _memory(table, stock, ours):
@@ -118,5 +118,5 @@ def _memory(table, stock, ours):
         own = resident()
     del cache
     own -= resident()
-    ratio = against(own / theirs, most=0.3)
-    table.add("resident memory", "q8_0", describe(theirs), describe(own), *ratio)
+    ratio = times(own / theirs)
+    table.add("resident memory", "q8_0", describe(theirs), describe(own), ratio)

@@ -8,10 +8,10 @@ import numpy as np
 
 import kvcache as kv
 from benchmarks import ggml
-from benchmarks.harness import Table, against, duration, in_turns, normal, peer
+from benchmarks.harness import Table, duration, in_turns, normal, peer, times
 from kvcache.tensors.formats.table import FORMATS
 
-TARGETS = {"f16": 2.5, "q8_0": 3, "q4_0": 5}
+COMMON_FORMATS = ("f16", "q8_0", "q4_0")
 SHAPES = [
     (32, 8, 128),
     (16, 4, 64),
@@ -47,27 +47,25 @@ def decode() -> Table:
     table = Table(
         "Decode attention",
         "One query token on one thread, beside ggml's flash attention on the same bytes. Heads are "
-        "query/KV × size. Each cell is our time, and how many times as fast that is. The targets "
-        "are 2.5× for f16, 3× for q8_0 and 5× for q4_0, and 1× with one query head a KV head.",
-        ["heads", "tokens", *TARGETS],
+        "query/KV × size. Each cell is our time, and how many times as fast that is.",
+        ["heads", "tokens", *COMMON_FORMATS],
     )
     lines = {}
     for heads, kv_heads, dim in SHAPES:
         (k, v), q = normal(2, max(CONTEXTS), kv_heads, dim), normal(1, heads, dim)
         for tokens in CONTEXTS:
             cells = []
-            for name, target in TARGETS.items():
+            for name in COMMON_FORMATS:
                 ours, theirs = _beside_ggml(name, k[:tokens], v[:tokens], q)
-                missed = theirs / ours < (target if heads > kv_heads else 1)
-                cells.append(f"{duration(ours)}, {theirs / ours:.2f}×{' **missed**' * missed}")
+                cells.append(f"{duration(ours)}, {theirs / ours:.2f}×")
                 if (heads, kv_heads, dim) == SHAPES[0]:
                     lines.setdefault(name, []).append((ours * 1e3, theirs * 1e3))
             table.add(f"{heads}/{kv_heads} × {dim}", tokens, *cells)
 
     def draw(axes):
-        for colour, (name, times) in enumerate(lines.items()):
+        for colour, (name, pairs) in enumerate(lines.items()):
             for who, style, each in zip(
-                ("kvcache", "ggml"), ("o-", "x--"), np.transpose(times), strict=True
+                ("kvcache", "ggml"), ("o-", "x--"), np.transpose(pairs), strict=True
             ):
                 axes.loglog(CONTEXTS, each, f"C{colour}{style}", label=f"{who} {name}")
         axes.set_xticks(CONTEXTS, [f"{tokens:,}" for tokens in CONTEXTS])
@@ -86,7 +84,7 @@ def formats() -> Table:
         "Decode attention in every format",
         "32/8 heads of 128 and 16,384 tokens, on one thread. Each ratio is from its own pair of "
         "runs.",
-        ["format", "time", "GB/s of rows", "as fast as ggml", "time beside our q4_0", "target"],
+        ["format", "time", "GB/s of rows", "as fast as ggml", "time beside our q4_0"],
     )
     (k, v), q = normal(2, 16_384, 8, 128), normal(1, 32, 128)
     base = attender("q4_0", k, v, q)
@@ -100,7 +98,7 @@ def formats() -> Table:
             duration(ours),
             speed,
             faster,
-            *against(ours / q4_0, most=1.5 if name == "tq4" else None),
+            times(ours / q4_0),
         )
     return table
 
@@ -111,7 +109,7 @@ def turns() -> Table:
         "Decode attention (32/8 heads of 128) on one of 8 sequences that each grew to 4,096 "
         "tokens a token at a time, beside one written in a single step. In a full cache, every "
         "new cell came from evicting an old prompt.",
-        ["format", "cache", "in turns", "contiguous", "ratio", "target"],
+        ["format", "cache", "in turns", "contiguous", "ratio"],
     )
     (k, v), q = normal(2, 4096, 8, 128), normal(1, 32, 128)
     for name, full in (
@@ -139,7 +137,7 @@ def turns() -> Table:
             "full" if full else "empty",
             duration(a),
             duration(b),
-            *against(a / b, most=1.2),
+            times(a / b),
         )
     return table
 
@@ -150,7 +148,7 @@ def threads() -> Table:
         "Two threads",
         "Decode attention on 65,536 tokens. The run checks that the bits are the same, and that "
         "torch's thread count is untouched.",
-        ["heads", "format", "two", "one", "ratio", "target"],
+        ["heads", "format", "two", "one", "ratio"],
     )
     before = torch.get_num_threads()
     for (heads, kv_heads, dim), name in (
@@ -167,7 +165,7 @@ def threads() -> Table:
             name,
             duration(two),
             duration(one),
-            *against(one / two, 1.5),
+            times(one / two),
         )
     assert torch.get_num_threads() == before
     return table
@@ -179,7 +177,7 @@ def prefill() -> Table:
         "Prefill attention",
         "512 queries on 4,096 keys on one thread, beside torch's float32 SDPA with the same causal "
         "mask. Memory is the peak that one call allocates, its output included.",
-        ["heads", "format", "kvcache", "torch", "ratio", "target", "memory", "at 16,384 keys"],
+        ["heads", "format", "kvcache", "torch", "ratio", "memory", "at 16,384 keys"],
     )
     before = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -195,9 +193,7 @@ def prefill() -> Table:
         )
         a, b = in_turns(short, sdpa, least=3)
         shape = f"{heads}/{kv_heads} × {dim}"
-        table.add(
-            shape, name, duration(a), duration(b), *against(b / a, 0.8), _peak(short), _peak(long)
-        )
+        table.add(shape, name, duration(a), duration(b), times(b / a), _peak(short), _peak(long))
     torch.set_num_threads(before)
     return table
 

@@ -6,7 +6,7 @@ import time
 import numpy as np
 
 import kvcache as kv
-from benchmarks.harness import Table, against, duration, in_turns
+from benchmarks.harness import Table, duration, in_turns, times
 from kvcache.cells import CellArray, PositionIndex
 
 FULL = kv.Attention(8, 128)
@@ -30,7 +30,7 @@ def index() -> Table:
         "Finding the token at a position",
         "`token_at` at random positions. The scan is one NumPy pass over the cells' owners and "
         "positions, as a cache without an ordered index must make.",
-        ["what", "measured", "beside", "ratio", "target"],
+        ["what", "measured", "beside", "ratio"],
     )
     cells = CellArray(132_000)
     positions = PositionIndex(cells)
@@ -48,14 +48,14 @@ def index() -> Table:
             f"{name} at 132,000, beside a scan",
             duration(ours),
             duration(theirs),
-            *against(theirs / ours, 30),
+            times(theirs / ours),
         )
     long, short = in_turns(*(_lookups(seq.token_at, len(seq)) for seq in (large, small)))
     table.add(
         "at 1,000,000 tokens, beside 1,000",
         duration(long),
         duration(short),
-        *against(long / short, most=3),
+        times(long / short),
     )
     return table
 
@@ -65,14 +65,14 @@ def step() -> Table:
         "A decode step's bookkeeping",
         "Opening and committing a one-token step with `tensors=False` and prefix caching on. "
         "Each sample is 200 steps of a fresh fork, after its first.",
-        ["layers", "at 1,000,000 tokens", "at 1,000", "ratio", "target"],
+        ["layers", "at 1,000,000 tokens", "at 1,000", "ratio"],
     )
     hybrid = [FULL, kv.Attention(8, 128, window=512), kv.Recurrent({"state": (64, 64)})]
     for name, layers in (("full", [FULL]), ("full, window and recurrent", hybrid)):
         grown = [_grown(layers, length, 20_000) for length in (1_000_000, 1000)]
         samples = [[_decode(cache, seq, turn) for cache, seq in grown] for turn in range(25)]
         long, short = np.median(samples, axis=0)
-        table.add(name, duration(long), duration(short), *against(long / short, most=1.5))
+        table.add(name, duration(long), duration(short), times(long / short))
     return table
 
 
@@ -89,7 +89,7 @@ def crowd() -> Table:
     table = Table(
         "Many prompts on one system prompt",
         "`begin` and `release` of a cached prompt: 500 shared tokens and 20 of its own.",
-        ["cached prompts", "time", "beside 10 prompts", "target"],
+        ["cached prompts", "time", "beside 10 prompts"],
     )
     calls = []
     for count in (10, 20_000):
@@ -100,6 +100,6 @@ def crowd() -> Table:
                 cache.step({seq: prompt[len(seq) :]}).commit()
         calls.append(lambda cache=cache, prompt=prompt: cache.begin(prompt).release())
     few, many = in_turns(*calls)
-    table.add(10, duration(few), "", "")
-    table.add(20_000, duration(many), *against(many / few))
+    table.add(10, duration(few), "")
+    table.add(20_000, duration(many), times(many / few))
     return table

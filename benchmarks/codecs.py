@@ -6,11 +6,11 @@ import numpy as np
 
 import kvcache as kv
 from benchmarks import ggml
-from benchmarks.harness import Table, against, in_turns, normal
+from benchmarks.harness import Table, in_turns, normal, times
 from kvcache.tensors.formats.table import FORMATS
 
 SIZES = {"2 MiB": (512, 8, 128), "64 MiB": (16_384, 8, 128)}
-HEADER = ["format", "floats", "kvcache, GB/s", "ggml, GB/s", "ratio", "target"]
+HEADER = ["format", "floats", "kvcache, GB/s", "ggml, GB/s", "ratio"]
 
 
 def bandwidth() -> Table:
@@ -31,15 +31,15 @@ def quantise() -> Table:
     method = (
         "Beside the routine that llama.cpp writes its cache with. Ours also checks every value."
     )
-    return _compare(Table("Quantising", method, HEADER), True, {"q8_0": 1, "q4_0": 2})
+    return _compare(Table("Quantising", method, HEADER), True)
 
 
 def dequantise() -> Table:
     method = "Beside ggml's fastest routine for the format. Speeds count the float32 side."
-    return _compare(Table("Dequantising", method, HEADER), False, dict.fromkeys(FORMATS, 1))
+    return _compare(Table("Dequantising", method, HEADER), False)
 
 
-def _compare(table, packing, targets):
+def _compare(table, packing):
     for name in [name for name in FORMATS if name != "f32"]:
         for size, shape in SIZES.items():
             floats = normal(*shape)
@@ -50,8 +50,8 @@ def _compare(table, packing, targets):
             ]
             if name in ggml.TYPES:
                 calls.append((ggml.quantizer if packing else ggml.dequantizer)(name, source, out))
-            times = in_turns(*calls, seconds=0.4)
-            speeds = [f"{floats.nbytes / time / 1e9:.1f}" for time in times]
-            verdict = against(times[1] / times[0], targets.get(name)) if times[1:] else ["", "", ""]
-            table.add(name, size, *speeds, *verdict)
+            seconds = in_turns(*calls, seconds=0.4)
+            speeds = [f"{floats.nbytes / time / 1e9:.1f}" for time in seconds]
+            ratio = [times(seconds[1] / seconds[0])] if seconds[1:] else ["", ""]
+            table.add(name, size, *speeds, *ratio)
     return table

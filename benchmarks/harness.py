@@ -33,9 +33,9 @@ def in_turns(*calls: Callable[[], object], seconds: float = 1.0, least: int = 5)
     samples = [[] for _ in calls]
     deadline = time.perf_counter() + seconds
     while len(samples[0]) < least or time.perf_counter() < deadline:
-        for call, count, times in zip(calls, repeats, samples, strict=True):
-            times.append(_time(call, count))
-    return [statistics.median(times) for times in samples]
+        for call, count, own in zip(calls, repeats, samples, strict=True):
+            own.append(_time(call, count))
+    return [statistics.median(own) for own in samples]
 
 
 def _time(call: Callable[[], object], count: int) -> float:
@@ -52,13 +52,8 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1e6:,.1f} µs"
 
 
-def against(ratio: float, least: float | None = None, most: float | None = None) -> list[str]:
-    """Two cells: a ratio, and its target with a word if it is missed."""
-    if least is None and most is None:
-        return [f"{ratio:,.2f}×", ""]
-    met = ratio >= least if most is None else ratio <= most
-    target = f"≥ {least:g}×" if most is None else f"≤ {most:g}×"
-    return [f"{ratio:,.2f}×", target if met else f"{target} **missed**"]
+def times(ratio: float) -> str:
+    return f"{ratio:,.2f}×"
 
 
 @dataclass

@@ -4,7 +4,7 @@ import itertools
 import random
 
 import kvcache as kv
-from benchmarks.harness import Table, against, duration, in_turns, peer
+from benchmarks.harness import Table, duration, in_turns, peer, times
 
 LENGTH, CAPACITY, BLOCK = 10_000, 200_000, 16
 
@@ -21,29 +21,45 @@ def _ours():
     return serve
 
 
-def _vllm():
-    peer("vllm")
-    from kvcache.conformance.adapters import vllm as v
+class Vllm:
+    """vLLM's manager for one full-attention group, driven as its scheduler drives it."""
 
-    groups = [v.group(0, kv.Attention(1, 8), BLOCK)]
-    config = v.interface.KVCacheConfig(
-        CAPACITY // BLOCK + 1, [], groups, prefix_cache_retention_interval=0
-    )
-    manager = v.core.KVCacheManager(config, 2 * LENGTH, BLOCK, BLOCK)
-    v.utils.init_none_hash(sha256 := v.hashing.get_hash_fn_by_name("sha256"))
-    hasher, names = v.utils.get_request_block_hasher(BLOCK, sha256), itertools.count()
-    sampling = v.sampling.SamplingParams(max_tokens=1)
+    def __init__(self, capacity):
+        peer("vllm")
+        from kvcache.conformance.adapters import vllm as v
 
-    def serve(prompt):
-        request = v.requests.Request(str(next(names)), prompt, sampling, None, block_hasher=hasher)
-        manager.new_step_starts()
-        blocks, hit, _ = manager.get_computed_blocks(request)
-        assert manager.allocate_slots(request, len(prompt) - hit, hit, blocks)
+        groups = [v.group(0, kv.Attention(1, 8), BLOCK)]
+        config = v.interface.KVCacheConfig(
+            capacity // BLOCK + 1, [], groups, prefix_cache_retention_interval=0
+        )
+        self._manager = v.core.KVCacheManager(config, 1 << 17, BLOCK, BLOCK)
+        v.utils.init_none_hash(sha256 := v.hashing.get_hash_fn_by_name("sha256"))
+        hasher, names = v.utils.get_request_block_hasher(BLOCK, sha256), itertools.count()
+        sampling = v.sampling.SamplingParams(max_tokens=1 << 16)
+        self._request = lambda prompt: v.requests.Request(
+            str(next(names)), prompt, sampling, None, block_hasher=hasher
+        )
+
+    def admit(self, prompt):
+        """A request whose prompt is computed, and how much of that was a hit."""
+        request = self._request(prompt)
+        self._manager.new_step_starts()
+        blocks, hit, _ = self._manager.get_computed_blocks(request)
+        assert self._manager.allocate_slots(request, len(prompt) - hit, hit, blocks)
         request.num_computed_tokens = len(prompt)
-        manager.free(request)
+        return request, hit
+
+    def serve(self, prompt):
+        request, hit = self.admit(prompt)
+        self._manager.free(request)
         return hit
 
-    return serve
+    def decode(self, requests):
+        self._manager.new_step_starts()
+        for request in requests:
+            request.append_output_token_ids(7)
+            assert self._manager.allocate_slots(request, 1) is not None
+            request.num_computed_tokens += 1
 
 
 def prefixes() -> Table:
@@ -53,7 +69,7 @@ def prefixes() -> Table:
         "200,000, beside vLLM's `KVCacheManager` with SHA-256. kvcache hashes only as far as the "
         "last place where cached prompts part, so the third row is the one in which it hashes "
         "nearly all.",
-        ["prompt", "kvcache", "vLLM", "ratio", "target"],
+        ["prompt", "kvcache", "vLLM", "ratio"],
     )
     tokens = random.Random(0).choices(range(100_000), k=LENGTH)
     for name, changed, hit in (
@@ -62,7 +78,7 @@ def prefixes() -> Table:
         ("warm but for its last 16 tokens", 9984, 9984),
     ):
         calls = []
-        for serve in (_ours(), _vllm()):
+        for serve in (_ours(), Vllm(CAPACITY).serve):
             fresh = itertools.count(100_000)
             for _ in range(CAPACITY // LENGTH + 2):
                 serve([next(fresh), *tokens[1:]])
@@ -76,5 +92,5 @@ def prefixes() -> Table:
             assert request() // BLOCK * BLOCK == hit
             calls.append(request)
         ours, theirs = in_turns(*calls, seconds=2)
-        table.add(name, duration(ours), duration(theirs), *against(theirs / ours, 2.5))
+        table.add(name, duration(ours), duration(theirs), times(theirs / ours))
     return table

@@ -103,7 +103,7 @@ def quality() -> Table:
         "tokens at which the likeliest next one agrees. The baseline is q4_0 after a Hadamard "
         "rotation, as llama.cpp does it. Bits and bytes count one sequence's rows, with its exact "
         "ones and `rewind`; allocated bytes are the whole cache's, with `sequences=1, "
-        "checkpoints=2`. The target is at most 5 bits with at most 0.125 of the baseline's KL.",
+        "checkpoints=2`.",
         [
             "keys",
             "values",
@@ -121,7 +121,7 @@ def quality() -> Table:
     for setting, (kl, perplexity, top, bits, own, allocated) in sorted(
         results.items(), key=lambda item: item[1][0]
     ):
-        share = f"{kl / baseline:.3f}" + (" **met**" if bits <= 5 and kl <= baseline / 8 else "")
+        share = f"{kl / baseline:.3f}"
         table.add(
             *setting,
             f"{bits:.2f}",

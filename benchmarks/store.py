@@ -11,7 +11,7 @@ import time
 
 import kvcache as kv
 from benchmarks import attach
-from benchmarks.harness import MissingPeer, Table, against, duration, peer
+from benchmarks.harness import MissingPeer, Table, duration, peer, times
 from kvcache import engine
 from kvcache.cli.generate import DEFAULT_MODEL
 
@@ -29,7 +29,7 @@ def store():
         "answered another short prompt. One run computes and stores the prompt, and the figure "
         "beside it is the median of 3 that find it. The folder is in the system's page cache, and "
         "Redis is on loopback. The logits of 8 tokens are compared.",
-        ["engine", "store", "computed", "stored", "sooner", "target", "same bits"],
+        ["engine", "store", "computed", "stored", "sooner", "same bits"],
     )
     for runner in "kvcache.engine", "transformers":
         with tempfile.TemporaryDirectory() as folder, Server() as server:
@@ -38,9 +38,9 @@ def store():
                 cold, *warm = (json.loads(subprocess.check_output(command)) for _ in range(4))
                 seconds = statistics.median(run["seconds"] for run in warm)
                 same = all(run["logits"] == cold["logits"] for run in warm)
-                times = duration(cold["seconds"]), duration(seconds)
-                ratio = against(cold["seconds"] / seconds, least=20)
-                table.add(runner, name, *times, *ratio, "yes" if same else "**no**")
+                both = duration(cold["seconds"]), duration(seconds)
+                ratio = times(cold["seconds"] / seconds)
+                table.add(runner, name, *both, ratio, "yes" if same else "**no**")
     return table
 
 

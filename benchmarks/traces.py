@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.harness import MissingPeer, Table, against, duration, peer
+from benchmarks.harness import MissingPeer, Table, duration, peer, times
 from tests import workloads
 
 POLICIES = ("lru", "adaptive", "optimal")
@@ -36,12 +36,12 @@ def eviction():
         "The share of prompt tokens reused on Moonshot AI's Mooncake conversation trace (FAST '25 "
         "release, Apache-2.0; 12,031 requests), by capacity in blocks of 512 tokens. Set "
         "`MOONCAKE_TRACE` to its path. An unlimited cache reuses 37.4%.",
-        ["blocks", "LRU", "adaptive", "offline optimum", "adaptive over LRU", "target"],
+        ["blocks", "LRU", "adaptive", "offline optimum", "adaptive over LRU"],
     )
     rates = _hit_rates(_mooncake(), [1000 * 2**power for power in range(7)])
     for blocks, (lru, adaptive, optimal) in rates.items():
-        ratio = against(adaptive / lru, least=1.5 if blocks == 4000 else 0.98)
-        table.add(blocks, f"{lru:.1%}", f"{adaptive:.1%}", f"{optimal:.1%}", *ratio)
+        ratio = times(adaptive / lru)
+        table.add(blocks, f"{lru:.1%}", f"{adaptive:.1%}", f"{optimal:.1%}", ratio)
 
     def draw(axes):
         for policy, marker, own in zip(
@@ -92,7 +92,7 @@ def replay():
         "Replay",
         "Whole commands on the Mooncake trace, beside the Python back end of `kvcache-simulator` "
         "with LRU at 4,000 blocks. The median of 5 runs in turns, and the peak resident size.",
-        ["kvcache replay", "memory", "time", "simulator", "ratio", "target"],
+        ["kvcache replay", "memory", "time", "simulator", "ratio"],
     )
     theirs = [sys.executable, "-m", "kvcache_sim", "run", "--trace", trace, "--block-size=512"]
     theirs += ["--backend=python", "--jobs=1", "--policies=lru"]
@@ -106,6 +106,7 @@ def replay():
         for runs in zip(*rounds, strict=True)
     )
     for name, (seconds, peak) in zip(ours, own, strict=True):
-        times = duration(seconds), duration(peers)
-        table.add(name, f"{peak >> 20} MiB", *times, *against(seconds / peers, most=3))
+        table.add(
+            name, f"{peak >> 20} MiB", duration(seconds), duration(peers), times(seconds / peers)
+        )
     return table

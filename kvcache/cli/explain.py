@@ -10,7 +10,7 @@ from kvcache import lessons
 from kvcache.cli import output
 
 _ALSO = {"index": "cells", "recurrent": "state", "blocks": "hashes", "block-hashes": "hashes"}
-_ALSO |= {"quantization": "quantisation"}
+_ALSO |= {"quantization": "quantisation", "tables": "pages"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

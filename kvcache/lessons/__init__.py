@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import kvcache as kv
 
-TOPICS = ("cells", "forking", "shifting", "windows", "state", "hashes", "quantisation")
+TOPICS = ("cells", "forking", "shifting", "windows", "state", "hashes", "quantisation", "pages")
 
 
 class Passage(NamedTuple):
