@@ -34,7 +34,12 @@ class Cache:
     """Keys, values and recurrent state for a model with the given `layers`, one entry a layer.
 
     Whatever it hands back is what a cold run would give, or it refuses and changes nothing. Tensor
-    memory is fixed here and touched only when used. Call one cache from one thread at a time.
+    memory is fixed here and touched only when used.
+
+    Layers with the same rule for what a query sees share a *pool*, and each token gets one *cell*
+    in each attention pool. Its key and value in one layer are a *row*. A full-attention cell stays
+    cached after its sequence ends. A window's cells and a recurrent state stay only in a
+    *checkpoint*, which keeps them as they were at one length.
 
     Args:
         capacity: cells in the full-attention pool, shared by all sequences.
@@ -108,6 +113,7 @@ class Cache:
             self._tensors = Tensors(layout, pools)
         self._empty_pools = [layout.stats(each) for each in layout.pools]
         self._store = None if store is None else StoreSync(self._tensors)
+        # `gate.change(Manager.f, x)` is `manager.f(x)`, made safe against threads and Ctrl-C.
         self._gate = Gate(Manager(pools, settings, self._store))
 
     @property
@@ -133,6 +139,9 @@ class Cache:
         A prefix is reused only under the same `salt`, `adapter`, `positions` and `media`, which
         are (start, stop, digest) triples. `checkpoint_at` names lengths where later prompts will
         part from this one. It never runs out of room: it reuses less instead.
+
+        Feed the rest of the prompt with `seq.chunks()`. It stops where checkpoints are due, and
+        one is taken only when a step ends exactly there.
         """
         checked = _checked_prompt(prompt, salt, adapter, media, positions)
         hints = iter(checkpoint_at) if isinstance(checkpoint_at, Set) else checkpoint_at

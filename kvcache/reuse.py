@@ -33,6 +33,8 @@ class Reuse:
         stored = f" ({self.from_store:,} from the store)" if self.from_store else ""
         reused = f"Reused {self.length:,} token{'s' * (self.length != 1)}{stored}"
         short = f"Reused {self.length:,} of the {self.matched:,} tokens that matched{stored}"
+        if self.length < self.matched and self.reason in (Reason.COMPLETE, Reason.PARTIAL):
+            return f"{short}: the sequence had computed the others before it caught up."
         remedy = f"lower checkpoint_interval, or pass checkpoint_at=[{self.matched}]"
         return {
             Reason.COMPLETE: f"{reused}: all but the last, which is computed for its logits.",

@@ -37,12 +37,19 @@ class Buffer:
     def extend(self, values: IntList) -> None:
         count = len(values)
         if self._end + count > len(self._store):
-            self._move(self.values, spare=count + (len(self) + count) // 2)
+            self._grow(count)
         if count == 1:
             self._store[self._end] = values[0]
         else:
             self._store[self._end : self._end + count] = values
         self._end += count
+
+    def followed_by(self, values: IntList) -> Ints:
+        """A view of the contents and then `values`, which do not become part of the contents."""
+        if self._end + len(values) > len(self._store):
+            self._grow(len(values))
+        self._store[self._end : self._end + len(values)] = values
+        return self._store[self._first : self._end + len(values)]
 
     def keep(self, start: int, stop: int) -> None:
         """Keep `values[start:stop]`."""
@@ -50,6 +57,9 @@ class Buffer:
         self._first = min(self._first + start, self._end)
         if len(self._store) > 4 * (self._end - self._first) + 64:
             self._move(self.values, spare=0)
+
+    def _grow(self, count: int) -> None:
+        self._move(self.values, spare=count + (len(self) + count) // 2)
 
     def _move(self, values: Ints, spare: int) -> None:
         store: Ints = np.empty(len(values) + spare + 8, np.int64)

@@ -138,7 +138,7 @@ class PositionIndex:
         """Give up the tokens before number `start`, as a window does. O(tokens given up)."""
         start = inputs.integer("start", start, self.start, self.stop)
         for table in self.tables.values():
-            table.evict(start)
+            table.drop_before(start)
         self.tokens.keep(start - self.start, len(self))
         self.positions.keep(start, self.stop)
 

@@ -57,7 +57,10 @@ class CellRefs:
     # For live sequences, which hold pages
 
     def allocate(self, count: int, after: int = -1) -> IntList:
-        """Take `count` free pages, each with one live reference, if possible next to `after`."""
+        """Take `count` free pages, each with one live reference, if possible next to `after`.
+
+        Any free page would be correct. The allocator's choice affects only speed.
+        """
         pages = self._allocator.take(count, after)
         if count == 1:
             self._live[pages[0]] = 1

@@ -64,6 +64,10 @@ class CellTable:
         """A view, good until the next change. With pages of one cell, these are the cells."""
         return self._pages.values
 
+    def pages_with(self, new: IntList) -> Ints:
+        """`pages` and then a step's `new` ones, without copying the old. Good until it ends."""
+        return self._pages.followed_by(new)
+
     def last_page(self) -> int:
         """-1 if the table is empty."""
         return self._pages.last()
@@ -98,7 +102,7 @@ class CellTable:
         return -(-(self.stop + count) // size) - self.start // size - len(self._pages)
 
     def extend(self, count: int, pages: IntList) -> None:
-        """Add `count` tokens, and take over the references to their newly allocated `pages`.
+        """Add `count` tokens, whose newly allocated `pages` now belong to the table.
 
         If there is one page more than is needed, the first is a copy of the last page so far.
         """
@@ -118,11 +122,11 @@ class CellTable:
 
     def replace(self, stop: int, cell: IntList) -> None:
         """Hold only a newly allocated cell, for the token `stop - 1`, as a recurrent state does."""
-        self.evict(self.stop)
+        self.drop_before(self.stop)
         self._pages.extend(cell)
         self.start, self.stop = stop - 1, stop
 
-    def evict(self, start: int) -> None:
+    def drop_before(self, start: int) -> None:
         """Give up the tokens before index `start`, as a window does. O(tokens given up)."""
         size, count = self.refs.page_size, len(self._pages)
         gone = start // size - self.start // size if start < self.stop else count

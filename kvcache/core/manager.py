@@ -75,13 +75,13 @@ class Manager:
         sequence = self._new_sequence(prompt)
         in_memory = match = self._match(sequence)
         stored = 0
-        if self._store and match.length < sequence.resend_length:
+        if self._store and match.length < sequence.reusable_length:
             stored = self._store.fetch(self.prefixes, sequence, match.cursor)
             match = self._match(sequence)
         from_store = max(match.length - in_memory.length, 0)
         sequence.reuse = self._reuse(sequence, match, stored, from_store)
-        self.schedule(sequence, [sequence.resend_length, *checkpoint_at])
-        self._take_over(sequence, match)
+        self.schedule(sequence, [sequence.reusable_length, *checkpoint_at])
+        self._resume(sequence, match)
         self.admit(sequence)
         self._prompt_tokens += sequence.prompt_length
         self._store_tokens += from_store
@@ -96,15 +96,17 @@ class Manager:
         self.require_idle(sequence)
         if sequence.prompt_left < 2:  # the last token is always computed
             return 0
-        cursor = self.prefixes.tree.match(sequence.chain, sequence.resend_length, sequence.cursor)
+        cursor = self.prefixes.tree.match(sequence.chain, sequence.reusable_length, sequence.cursor)
         if cursor.length <= sequence.length:
             return 0
         match, before = self._match(sequence), sequence.reuse
         gained = max(match.length - sequence.length, 0)
         reuse = self._reuse(sequence, match, from_store=before.from_store)
         sequence.reuse = replace(reuse, length=before.length + gained)
-        self._take_over(sequence, match)
+        self._resume(sequence, match)
         sequence.revision += bool(gained)
+        if sequence.is_fork:  # `begin` never counted its prompt
+            self._prompt_tokens += gained
         return gained
 
     def fork(self, sequence: SequenceState) -> SequenceState:
@@ -152,8 +154,8 @@ class Manager:
         prefixes = self.prefixes
         for sequence in plan.sequences:
             prefixes.publish(sequence)
-            if prefixes.takes_checkpoints and (rank := sequence.schedule.rank(sequence.length)):
-                prefixes.keep_checkpoint(sequence, rank)
+            if prefixes.takes_checkpoints and sequence.schedule.is_due(sequence.length):
+                prefixes.keep_checkpoint(sequence, sequence.schedule.rank(sequence.length))
         self.plan = None
 
     def abort_step(self, plan: StepPlan | None) -> None:
@@ -186,8 +188,8 @@ class Manager:
             self._share_cells(sequence, search, length)
         if sequence.pin and sequence.pin.length > length:
             self.prefixes.unpin(sequence, rank=0)
+        self.prefixes.rewind(sequence, length)
         sequence.cut(length)
-        self.prefixes.move_cursor(sequence, sequence.cursor, length)
 
     def rewind_search(self, sequence: SequenceState) -> ResumeSearch:
         """A search of all that a sequence could go back to: its own cells first."""
@@ -272,7 +274,7 @@ class Manager:
     def _match(self, sequence: SequenceState) -> Match:
         """How far a prompt is cached, and the greatest length up to there that can be resumed."""
         prefixes = self.prefixes
-        cursor = prefixes.tree.match(sequence.chain, sequence.resend_length, sequence.cursor)
+        cursor = prefixes.tree.match(sequence.chain, sequence.reusable_length, sequence.cursor)
         sources = [prefixes.full_cells(cursor), *prefixes.bounded_cells(cursor)]
         search = ResumeSearch(sequence.index.positions, sources, follows_prompt=True)
         length = cursor.length
@@ -283,7 +285,7 @@ class Manager:
     def _reuse(
         self, sequence: SequenceState, match: Match, stored: int = 0, from_store: int = 0
     ) -> Reuse:
-        """Say why a match is no longer. The store may have matched further, up to `stored`."""
+        """How much is reused, and why not more. The store may have matched up to `stored`."""
         matched = max(match.cursor.length, stored)
         lacking = match.search.lacking(self.pools, matched) if match.length < matched else []
         if not self.settings.prefix_caching:
@@ -293,13 +295,14 @@ class Manager:
         elif not matched:
             reason = Reason.COLD
         else:
-            reason = Reason.COMPLETE if matched == sequence.resend_length else Reason.PARTIAL
+            reason = Reason.COMPLETE if matched == sequence.reusable_length else Reason.PARTIAL
         return Reuse(match.length, matched, reason, from_store)
 
-    def _take_over(self, sequence: SequenceState, match: Match) -> None:
+    def _resume(self, sequence: SequenceState, match: Match) -> None:
         """Move a sequence on to a match's length, if that is ahead of it."""
         if sequence.reuse.reason in (Reason.STATE, Reason.WINDOW):
-            # Prompts part here, so a checkpoint will let the next one resume.
+            # The tokens matched this far, but the window or the state was gone. Take a checkpoint
+            # there in passing, for the next prompt.
             self.schedule(sequence, [sequence.reuse.matched])
         if match.length > sequence.length:
             self._share_cells(sequence, match.search, match.length)
@@ -310,7 +313,7 @@ class Manager:
                 self.prefixes.keep_checkpoint(sequence)
 
     def _share_cells(self, sequence: SequenceState, search: ResumeSearch, length: int) -> None:
-        """Give a sequence the cells to go on from a `length` that no pool lacks."""
+        """Share the cells that are needed to resume at `length`. Every pool must have them."""
         for pool in self.pools:
             source = search.source(pool, length)
             assert source

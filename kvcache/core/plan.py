@@ -141,7 +141,8 @@ class PoolPlan:
 class RowPlan(PoolPlan):
     """In an attention pool each new token gets a cell, and a window then lets its oldest go.
 
-    A sequence that would write into a page which someone else holds gets a copy of that page.
+    A sequence that would write into a page which someone else holds gets a copy of that page. With
+    the default `page_size` of 1 a page is one cell, and nothing is ever copied.
     """
 
     def __init__(self, pool: Pool, sequences: list[SequenceState], counts: list[int]) -> None:
@@ -177,7 +178,7 @@ class RowPlan(PoolPlan):
             for table, sequence in zip(self.tables, self._sequences, strict=True):
                 first = self.pool.first_kept(sequence.index.positions, table.stop)
                 if first > table.start:
-                    table.evict(first)
+                    table.drop_before(first)
 
     def _count_pages(self) -> None:
         refs, self._wanted = self.pool.refs, []

@@ -1,7 +1,8 @@
 """What stays cached for later prompts, and what gives way when live sequences need the room.
 
 The prefix tree keeps the full pool's cells. The other pools are *bounded*: a sequence holds only
-its last few cells there, so later prompts need checkpoints, which hang on the tree.
+its last few cells there, so later prompts need checkpoints. A checkpoint is a cached reference to
+the cells that a sequence had in those pools at one length, and it hangs on the tree there.
 """
 
 from collections.abc import Collection, Iterator, Mapping
@@ -18,7 +19,7 @@ from kvcache.core.sequence_state import Pin, SequenceState
 from kvcache.core.settings import Settings
 from kvcache.errors import CacheFullError
 from kvcache.prefix import eviction
-from kvcache.prefix.checkpoints import WANTED, Checkpoint, Checkpoints
+from kvcache.prefix.checkpoints import TOP_RANK, Checkpoint, Checkpoints
 from kvcache.prefix.policy import FinishedRequest
 from kvcache.prefix.tree import PrefixCursor, PrefixTree
 from kvcache.stats import PoolKind
@@ -78,6 +79,12 @@ class PrefixCache:
         """From now on the sequence shares the first `length` tokens on the way to `cursor`."""
         sequence.cursor, self._loosened = cursor.back_to(length), True
 
+    def rewind(self, sequence: SequenceState, length: int) -> None:
+        """A sequence is about to be truncated."""
+        if sequence.cursor.length - length < self._settings.page_size:
+            self._demote_tail(sequence, length)
+        self.move_cursor(sequence, sequence.cursor, length)
+
     def insert(
         self, sequence: SequenceState, length: int, known: PrefixCursor, table: CellTable | None
     ) -> PrefixCursor:
@@ -85,12 +92,12 @@ class PrefixCache:
         self._loosened = True
         return self.tree.insert(sequence.chain, length, known, table)
 
-    def keep_checkpoint(self, sequence: SequenceState, rank: int = WANTED) -> None:
+    def keep_checkpoint(self, sequence: SequenceState, rank: int = TOP_RANK) -> None:
         """Keep what resuming a published sequence at its present length would need."""
-        self._keep(sequence, Pin(sequence.length, self._bounded_tables(sequence)), rank)
+        self._keep(sequence, sequence.length, self._bounded_tables(sequence), rank)
 
     def adopt(
-        self, cursor: PrefixCursor, tables: Mapping[CellRefs, CellTable], rank: int = WANTED
+        self, cursor: PrefixCursor, tables: Mapping[CellRefs, CellTable], rank: int = TOP_RANK
     ) -> None:
         """Make a checkpoint of tables that belong to no sequence, and release them."""
         self._loosened = True
@@ -104,13 +111,15 @@ class PrefixCache:
         self._loosened = True
         length, stamps = sequence.cursor.length, {}
         if keep and length:
-            prompt = sequence.resend_length or length
+            prompt = sequence.reusable_length or length
             request = FinishedRequest(sequence.chain, length, sequence.reuse.matched, prompt)
-            stamps = self.tree.leaves.stamps(request)
+            stamps = self.tree.policy.stamps(request)
         self.tree.touch(sequence.cursor, sequence.chain, stamps)
-        self.unpin(sequence, WANTED if keep else None)
+        self.unpin(sequence, TOP_RANK if keep else None)
         if keep:
             self.keep_checkpoint(sequence)
+        else:
+            self._demote_tail(sequence, length - length % self._settings.page_size)
 
     def pin(self, sequence: SequenceState, pin: Pin | None = None) -> None:
         """Pin a sequence's present length, or give it a `pin` that was loaded with it."""
@@ -134,13 +143,13 @@ class PrefixCache:
         if sequence.pin:
             self.checkpoints.uncount_pin()
             if rank is not None:
-                self._keep(sequence, sequence.pin, rank)
+                self._keep(sequence, *sequence.pin, rank)
             sequence.set_pin(None)
 
     # Giving way
 
     def make_room(self, refs: CellRefs, wanted: int) -> None:
-        """Evict until `wanted <= refs.available` cells are free.
+        """Evict until `wanted` cells are free. That must be no more than `refs.available`.
 
         Cells that were freed a few at a time would be dealt out to the sequences in turn, and
         attention is half as fast on scattered cells. So a large, busy pool frees a zone for each.
@@ -182,14 +191,21 @@ class PrefixCache:
         self.checkpoints.clear()
         self.tree.cut(self.tree.root, 0)
 
-    def _keep(self, sequence: SequenceState, end: Pin, rank: int) -> None:
-        if self.takes_checkpoints and 0 < end.length <= sequence.cursor.length:
-            cursor, self._loosened = sequence.cursor.back_to(end.length), True
-            self.checkpoints.add(cursor, end.tables, rank, self._for_resend(sequence))
+    def _demote_tail(self, sequence: SequenceState, start: int) -> None:
+        """A rejected draft or a dead beam holds a whole page for a few tokens, so it goes first."""
+        if start < sequence.cursor.length:
+            self.tree.demote(sequence.cursor, sequence.chain, start)
+
+    def _keep(
+        self, sequence: SequenceState, length: int, tables: dict[CellRefs, CellTable], rank: int
+    ) -> None:
+        if self.takes_checkpoints and 0 < length <= sequence.cursor.length:
+            cursor, self._loosened = sequence.cursor.back_to(length), True
+            self.checkpoints.add(cursor, tables, rank, self._for_resend(sequence))
 
     def _for_resend(self, sequence: SequenceState) -> Checkpoint | None:
         """The checkpoint that a resend of the sequence's prompt needs."""
-        return self.checkpoints.at(sequence.cursor, sequence.resend_length)
+        return self.checkpoints.at(sequence.cursor, sequence.reusable_length)
 
     def _bounded_tables(self, sequence: SequenceState) -> dict[CellRefs, CellTable]:
         return {pool.refs: sequence.index.tables[pool.refs] for pool in self.bounded}

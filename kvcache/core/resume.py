@@ -3,6 +3,9 @@
 To go on from length `n`, each pool needs the cells of the tokens that token `n` sees. The answer
 is the greatest length at which *every* pool has them. That is not the least of each pool's best:
 a state saved at 100 and a window that serves only 120 agree on no length but 0.
+
+A source serves every length whose visible tokens it covers, so a checkpoint with a few spare cells
+behind its window also serves a few lengths before its own.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -20,7 +23,7 @@ from kvcache.stats import PoolKind
 
 
 class ResumeSource(NamedTuple):
-    """Cells that someone holds, by pool, for a sequence whose first `shared` tokens are ours."""
+    """Cells that we could share, by pool. Their holder's first `shared` tokens equal ours."""
 
     shared: int
     cells: Mapping[CellRefs, Span | CellTable]

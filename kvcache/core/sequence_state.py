@@ -1,4 +1,4 @@
-"""Everything that the books know of one sequence."""
+"""All the bookkeeping of one sequence."""
 
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -28,7 +28,11 @@ class Prompt(NamedTuple):
 
 
 class Pin(NamedTuple):
-    """A length that a sequence can go back to, and its window cells and state at that length."""
+    """A length that a sequence can go back to, and its window cells and state at that length.
+
+    `Sequence.checkpoint()` makes one. It holds live references, so unlike a `Checkpoint`, which
+    holds cached ones, it cannot be evicted.
+    """
 
     length: int
     tables: dict[CellRefs, CellTable]
@@ -47,12 +51,16 @@ class SequenceState:
     """
 
     index: PositionIndex
+    """Its tokens and positions, and a cell table for each pool, keyed by the pool's `refs`."""
     chain: HashChain
     cursor: PrefixCursor
     """How much of the sequence is in the prefix tree. The prefix cache moves it."""
     prompt_length: int
-    resend_length: int
-    """Where a resend of the prompt would resume; 0 once the sequence was cut below that."""
+    reusable_length: int
+    """All but the prompt's last token, which is always computed, for its logits.
+
+    That is where a resend of the prompt resumes. It is 0 once the sequence was cut below it.
+    """
     media: tuple[Media, ...] = ()
     schedule: Schedule = field(default_factory=Schedule)
     length: int = 0
@@ -60,6 +68,7 @@ class SequenceState:
     edited: int | None = None
     """The index of the first edited token. From there on, rows are not a cold run's."""
     pin: Pin | None = None
+    is_fork: bool = False
     name: str = ""
     """A letter, for pictures."""
     revision: int = 0
@@ -72,11 +81,14 @@ class SequenceState:
         index.record(prompt.tokens, prompt.positions)
         marks = marks_for(prompt.media, prompt.positions)
         chain = HashChain(index.tokens, block_size, prompt.scope, marks)
-        return cls(index, chain, cursor, count, max(count - 1, 0), prompt.media)
+        reusable = max(count - 1, 0)
+        return cls(index, chain, cursor, count, reusable_length=reusable, media=prompt.media)
 
     def fork(self) -> "SequenceState":
         index = self.index.fork()
-        return replace(self, index=index, chain=self.chain.fork(index.tokens), pin=None)
+        return replace(
+            self, index=index, chain=self.chain.fork(index.tokens), pin=None, is_fork=True
+        )
 
     @property
     def prompt_left(self) -> int:
@@ -140,8 +152,8 @@ class SequenceState:
         if length < self.prompt_length:
             self.prompt_length, self.media = 0, ()
             self.schedule = Schedule((), self.schedule.interval)
-        if length < self.resend_length:
-            self.resend_length = 0
+        if length < self.reusable_length:
+            self.reusable_length = 0
         self.index.truncate(length)
         self.length = length
 

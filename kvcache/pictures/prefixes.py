@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from kvcache.core.manager import Manager
 from kvcache.pictures.canvas import WIDTH, Ink, Line, Shade, words
 from kvcache.pictures.cells import pool_name
-from kvcache.prefix.checkpoints import WANTED
+from kvcache.prefix.checkpoints import TOP_RANK
 from kvcache.prefix.tree import Node
 from kvcache.stats import PoolKind
 
@@ -16,7 +16,7 @@ _DEEPEST = 8
 
 def checkpoints(manager: Manager) -> Iterator[Line]:
     books = manager.prefixes.checkpoints
-    found = [(c.length, "periodic" if c.rank < WANTED else "kept", c.spans) for c in books.kept]
+    found = [(c.length, "periodic" if c.rank < TOP_RANK else "kept", c.spans) for c in books.kept]
     for sequence in manager.live:
         if pin := sequence.pin:
             spans = {refs: table.span() for refs, table in pin.tables.items()}

@@ -18,7 +18,7 @@ from kvcache.cells.table import CellTable, Span
 from kvcache.errors import audit
 from kvcache.prefix.tree import PrefixCursor
 
-WANTED = sys.maxsize
+TOP_RANK = sys.maxsize
 """The rank of a checkpoint that was taken for a reason, and not just because one was due."""
 
 
@@ -34,22 +34,27 @@ class Schedule:
         periodic = (length // self.interval + 1) * self.interval if self.interval else sys.maxsize
         return min((periodic, *self.lengths[later : later + 1]))
 
-    def rank(self, length: int) -> int | None:
-        """How long to keep the checkpoint that is due at `length`; None if none is.
+    def is_due(self, length: int) -> bool:
+        if self.interval and not length % self.interval:
+            return True
+        return bool(self.lengths) and length <= self.lengths[-1] and length in self.lengths
+
+    def rank(self, length: int) -> int:
+        """The priority of the checkpoint that is due at `length`. The lowest is evicted first.
 
         The k-th periodic one ranks by the power of two in k. Dropping the lowest first doubles
         the spacing again and again, so the rest stay spread over the whole sequence.
         """
-        if self.lengths and length <= self.lengths[-1] and length in self.lengths:
-            return WANTED
-        if not self.interval or length % self.interval:
-            return None
+        if length in self.lengths or not self.interval:
+            return TOP_RANK
         k = length // self.interval
         return (k & -k).bit_length()
 
 
 @dataclass(eq=False)
 class Checkpoint:
+    """The cells that a sequence had in each window or recurrent pool, at one length."""
+
     cursor: PrefixCursor
     length: int
     spans: dict[CellRefs, Span]
@@ -92,7 +97,7 @@ class Checkpoints:
         if length in node.checkpoints:
             self.touch(node.checkpoints[length], rank)
             return
-        if not self._make_room(spared, periodic=rank < WANTED):
+        if not self._make_room(spared, periodic=rank < TOP_RANK):
             return
         spans = {refs: table.span().copy() for refs, table in tables.items()}
         new = Checkpoint(cursor, length, spans, rank)
@@ -103,7 +108,7 @@ class Checkpoints:
         self.kept[new] = None
         self.touch(new, rank)
 
-    def touch(self, checkpoint: Checkpoint, rank: int = WANTED) -> None:
+    def touch(self, checkpoint: Checkpoint, rank: int = TOP_RANK) -> None:
         checkpoint.rank = max(checkpoint.rank, rank)
         checkpoint.last_used = next(self._clock)
 
@@ -154,7 +159,7 @@ class Checkpoints:
         """
         if len(self.kept) + self.pinned < self.limit:
             return True
-        others = (c for c in self.kept if c is not spared and not (periodic and c.rank == WANTED))
+        others = (c for c in self.kept if c is not spared and not (periodic and c.rank == TOP_RANK))
         victim = min(others, key=_worth, default=None)
         if victim:
             self.drop(victim)

@@ -20,7 +20,7 @@ POLICIES: dict[str, type[EvictionPolicy]] = {"lru": EvictionPolicy, "adaptive": 
 def free_cells(
     tree: PrefixTree, refs: CellRefs, wanted: int, live: Mapping[PrefixCursor, CellTable]
 ) -> None:
-    """Evict until `wanted <= refs.available` cells are free.
+    """Evict until `wanted` cells are free. That must be no more than `refs.available`.
 
     `live` has each live sequence's cursor and table.
     """
@@ -78,12 +78,12 @@ def _shorten_leaves(
 ) -> None:
     """Cut leaves in the policy's order, each to its `shortest` length, until `done`."""
     busy = []
-    while tree.leaves and not done():
-        leaf = tree.leaves.first()
+    while tree.policy and not done():
+        leaf = tree.policy.first()
         if (length := shortest(leaf)) < leaf.stop:
             tree.cut(leaf, length)
         else:
-            tree.leaves.discard(leaf)
+            tree.policy.discard(leaf)
             busy.append(leaf)
     for leaf in busy:
-        tree.leaves.add(leaf, used=True)
+        tree.policy.add(leaf, used=True)

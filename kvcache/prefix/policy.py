@@ -55,7 +55,7 @@ class EvictionPolicy:
     def add(self, leaf: "Node", used: bool = False) -> None:
         if used:
             leaf.last_used = next(self._clock)
-        leaf.worth = self.worth(leaf.stamp)
+        self._value(leaf)
         self._leaves.add(leaf)
 
     def discard(self, node: "Node") -> None:
@@ -68,6 +68,13 @@ class EvictionPolicy:
         else:
             node.last_used = next(self._clock)
 
+    def demote(self, node: "Node") -> None:
+        """Put a node first in line, as one that was never used."""
+        self._leaves.discard(node)
+        node.last_used = 0
+        if not node.children:
+            self.add(node)
+
     def stamps(self, request: FinishedRequest) -> dict[int, Stamp]:
         """By rising length, the stamp for the tokens up to there. The last length is its own."""
         return {}
@@ -75,9 +82,12 @@ class EvictionPolicy:
     def worth(self, stamp: Stamp) -> float:
         return 0.0
 
+    def _value(self, leaf: "Node") -> None:
+        leaf.worth = self.worth(leaf.stamp) if leaf.last_used else 0.0
+
     def _revalue(self) -> None:
         leaves = list(self._leaves)
         self._leaves.clear()
         for leaf in leaves:
-            leaf.worth = self.worth(leaf.stamp)
+            self._value(leaf)
         self._leaves.update(leaves)

@@ -1,8 +1,9 @@
 """The tree of cached prefixes. Each node is a stretch of tokens, and it can branch at any token.
 
-A digest picks the branch, in O(1) however many prompts part there, and then the tokens and marks
-are compared. So a hash collision can cost a miss but never gives a wrong hit. Each prefix is in
-the tree once, with the cells that were committed first.
+A digest picks the branch, in O(1) however many prompts part there, and then the tokens are
+compared. So are the *marks*, which note a salt, an image or unusual positions. A hash collision can
+therefore cost a miss but never gives a wrong hit. Each prefix is in the tree once, with the cells
+that were committed first.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -128,7 +129,7 @@ class PrefixTree:
     ) -> None:
         self.refs = refs
         self.root = Node()
-        self.leaves = policy
+        self.policy = policy
         self.size = 0  # in tokens
         self._lost = lost
 
@@ -157,7 +158,8 @@ class PrefixTree:
     ) -> PrefixCursor:
         """Cache the first `stop` tokens. Those not cached yet get their cells from `table`."""
         node, at = known.find()
-        if not (node.can_grow and at == node.stop < stop):  # a decoding sequence skips all this
+        # A decoding sequence is at the end of a leaf of its own, and just appends to it.
+        if not (node.can_grow and at == node.stop < stop):
             known = self.match(chain, stop, known)
             at = known.length
             if at >= stop or (leaf := self._leaf_after(known, chain)) is None:
@@ -210,7 +212,15 @@ class PrefixTree:
                 if node.start < start:
                     self._split_at(PrefixCursor(node, start), chain)
                 node.stamp, node = stamp, node.parent
-        self.leaves.touch(end)
+        self.policy.touch(end)
+
+    def demote(self, cursor: PrefixCursor, chain: HashChain, start: int) -> None:
+        """Have a prefix's tokens from index `start` on evicted first, unless others go on there."""
+        node = self._split_at(cursor, chain)
+        self._split_at(cursor.back_to(start), chain)
+        while node.stop > start:
+            self.policy.demote(node)
+            node = node.parent
 
     def cut(self, node: Node, length: int) -> None:
         """Drop the node's tokens from index `length` on, and everything below it."""
@@ -240,7 +250,7 @@ class PrefixTree:
             audit(not (node.can_grow and node.children), "only a leaf grows")
         audit(self.size == sum(len(node.tokens) for node in nodes), "the tree's size is right")
         leaves = sorted(id(node) for node in nodes if not node.children)
-        audit(leaves == sorted(map(id, self.leaves)), "exactly the leaves can be evicted")
+        audit(leaves == sorted(map(id, self.policy)), "exactly the leaves can be evicted")
         return np.concatenate([NOTHING, *(node.cells.values for node in nodes)])
 
     def _leaf_after(self, cursor: PrefixCursor, chain: HashChain) -> Node | None:
@@ -251,10 +261,10 @@ class PrefixTree:
         key = chain.digest(node.stop + 1)
         if key in node.children:
             return None
-        self.leaves.discard(node)
+        self.policy.discard(node)
         leaf = node.children[key] = Node(node, key)
         leaf.can_grow = True
-        self.leaves.add(leaf, used=True)
+        self.policy.add(leaf, used=True)
         return leaf
 
     def _split_at(self, cursor: PrefixCursor, chain: HashChain) -> Node:
@@ -287,11 +297,16 @@ class PrefixTree:
         leaf.stop, leaf.can_grow = length, False
         if not kept:
             parent = leaf.parent
-            self.leaves.discard(leaf)
+            self.policy.discard(leaf)
             del parent.children[leaf.key]
             parent.last_used = max(parent.last_used, leaf.last_used)
             if not parent.children and parent is not self.root:
-                self.leaves.add(parent)
+                self.policy.add(parent)
+            elif self.refs and (offset := parent.stop % self.refs.page_size):
+                # The parent may end in the leaf's page. Another child's page has the same rows.
+                cell = next(iter(parent.children.values())).cells.values.item(0)
+                same_rows = Span(parent.stop - offset, np.arange(cell - offset, cell))
+                self.swap_cells(PrefixCursor(parent, parent.stop), same_rows)
 
 
 def _split(buffer: Buffer, size: int) -> tuple[Buffer, Buffer]:

@@ -16,7 +16,7 @@ from kvcache.core.prefix_cache import PrefixCache
 from kvcache.core.sequence_state import Pin, SequenceState
 from kvcache.errors import CorruptDataError, UnsupportedError
 from kvcache.prefix.chain import HashChain, Media
-from kvcache.prefix.checkpoints import WANTED
+from kvcache.prefix.checkpoints import TOP_RANK
 from kvcache.reuse import Reason, Reuse
 from kvcache.storage import saved_rows
 from kvcache.storage.record import Record
@@ -47,13 +47,15 @@ def to_record(manager: Manager, tensors: Tensors, sequence: SequenceState) -> Re
         "signature": model,
         "length": sequence.length,
         "prompt_length": sequence.prompt_length,
-        "resend_length": sequence.resend_length,
+        "resend_length": sequence.reusable_length,
         "edited": sequence.edited,
         "scope": scope.hex(),
         "marks": [[at, context.hex()] for at, context in marks],
         "media": [[item.start, item.stop] for item in sequence.media],
         "due": list(sequence.schedule.lengths),
-        "checkpoints": [[each.length, None if each.rank == WANTED else each.rank] for each in kept],
+        "checkpoints": [
+            [each.length, None if each.rank == TOP_RANK else each.rank] for each in kept
+        ],
         "pin": sequence.pin and sequence.pin.length,
     }
     return Record(KIND, fields, arrays)
@@ -67,7 +69,10 @@ def restore(
     try:
         sequence = _sequence(manager, saved.fields, saved.tensors)
         kept = [
-            (inputs.integer("a checkpoint", n, 1, sequence.length), WANTED if r is None else int(r))
+            (
+                inputs.integer("a checkpoint", n, 1, sequence.length),
+                TOP_RANK if r is None else int(r),
+            )
             for n, r in saved.fields["checkpoints"]
         ]
         pin = _length(saved.fields, "pin", sequence.length, optional=True)
@@ -108,7 +113,7 @@ def _restore_checkpoints(
     may_pin = prefixes.checkpoints.pinned < prefixes.checkpoints.limit
     if pin is not None and may_pin and (tables := loaded("pin", pin)):
         prefixes.pin(sequence, Pin(pin, tables))
-    for length, rank in sorted(kept, key=lambda each: each[0] == sequence.resend_length):
+    for length, rank in sorted(kept, key=lambda each: each[0] == sequence.reusable_length):
         published = prefixes.takes_checkpoints and length <= sequence.cursor.length
         if published and (tables := loaded(f"checkpoint.{length}", length)):
             prefixes.adopt(sequence.cursor.back_to(length), tables, rank)
@@ -152,7 +157,7 @@ def _sequence(
         chain=HashChain(index.tokens, settings.block_size, bytes.fromhex(fields["scope"]), marks),
         cursor=manager.prefixes.tree.start(),
         prompt_length=prompt_length,
-        resend_length=inputs.integer("resend_length", fields["resend_length"]),
+        reusable_length=inputs.integer("resend_length", fields["resend_length"]),
         media=tuple(Media(int(start), int(stop), b"") for start, stop in fields["media"]),
         length=length,
         reuse=Reuse(0, 0, Reason.COLD if settings.prefix_caching else Reason.DISABLED),

@@ -59,7 +59,9 @@ class StoreSync:
     def fetch(self, prefixes: PrefixCache, sequence: SequenceState, cursor: PrefixCursor) -> int:
         self._store.start_lookup()
         catalogue = Catalogue(self._store, self._scope, sequence.chain)
-        matched, pieces = catalogue.match(cursor.length, sequence.resend_length, self._token_bytes)
+        matched, pieces = catalogue.match(
+            cursor.length, sequence.reusable_length, self._token_bytes
+        )
         length, rows = self._checkpoint(prefixes, sequence, catalogue, cursor, matched)
         cursor = self._extend(prefixes, sequence, cursor, length, pieces(length))
         if cursor.length < length:  # a piece was damaged, or live sequences hold the room
@@ -76,7 +78,7 @@ class StoreSync:
         for each in prefixes.checkpoints.along(sequence.cursor):
             search = ResumeSearch(sequence.index.positions, [ResumeSource(each.length, each.spans)])
             served[each] = search.served(prefixes.bounded, each.length)
-        exact = [sequence.resend_length, *(each.length for each in served)]
+        exact = [sequence.reusable_length, *(each.length for each in served)]
         exact += map(first_served, served.values())
         length, cached, _ = prefixes.full_cells(sequence.cursor)
         for start in range(0, length, catalogue.piece_size):

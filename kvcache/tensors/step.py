@@ -4,6 +4,7 @@ import numpy as np
 
 from kvcache._util import inputs
 from kvcache._util.arrays import Floats, Ints, Mask, joined
+from kvcache.cells.table import CellTable
 from kvcache.core.layout import AttentionBinding
 from kvcache.core.plan import StepPlan
 from kvcache.core.pools import Pool, Visibility
@@ -23,6 +24,7 @@ class TensorStep:
         self._states: dict[tuple[int, int], State] = {}  # by layer and sequence
         # Each is worked out once, however many layers ask.
         self._new_cells: dict[Pool, Ints] = {}
+        self._cells: dict[Pool, list[Ints]] = {}  # each sequence's, old and new
         self._visible: dict[object, list[tuple[VisibleCells, ...]]] = {}
 
     def write(self, binding: AttentionBinding, k: Floats, v: Floats | None) -> None:
@@ -31,7 +33,9 @@ class TensorStep:
         encoded = {pool: each.encode(k, v) for pool, each in rows.items()}
         for pool, each in rows.items():
             if pool not in self._new_cells:
-                self._new_cells[pool] = joined(self._plan.parts[pool].new_pages)
+                part = self._plan.parts[pool]
+                self._cells[pool] = list(map(CellTable.pages_with, part.tables, part.new_pages))
+                self._new_cells[pool] = joined(part.new_pages)
             each.store(self._new_cells[pool], encoded[pool])
         self._written.add(binding.source)
 
@@ -104,8 +108,10 @@ class TensorStep:
     def _in_pool(self, pool: Pool, visibility: Visibility) -> list[VisibleCells]:
         part, ranges = self._plan.parts[pool], self._plan.visible(visibility)
         return [
-            VisibleCells(own, np.concatenate((table.pages, new)), ranges[:, own] - table.start)
-            for own, table, new in zip(self._plan.queries, part.tables, part.new_pages, strict=True)
+            VisibleCells(own, cells, ranges[:, own] - table.start)
+            for own, cells, table in zip(
+                self._plan.queries, self._cells[pool], part.tables, strict=True
+            )
         ]
 
 

@@ -1,6 +1,7 @@
 """An engine with its own tensors. The oracle checks the rows; these tests check the interface."""
 
 import pickle
+from random import Random
 
 import numpy as np
 import pytest
@@ -116,14 +117,24 @@ def test_cached_rows_give_way_when_there_is_no_page_to_copy_into(layers):
     assert [engine.serve(tokens(32)).length for _ in range(3)] == [0, 31, 31]
 
 
-def test_rejected_drafts_do_not_spread_a_prefix_over_more_pages():
-    engine = PagedEngine(external(capacity=256, page_size=16))
-    with engine.prefill(engine.cache.begin([1])) as seq:
-        while len(seq) < 96:
-            engine.step({seq: [7, 8, 9]})
-            seq.truncate(len(seq) - 1)
-    engine.serve([1000] * 128)  # which evicts the drafts, and needs none of the 7 pages
-    assert engine.cache.peek([*seq.tokens, 0]).length == len(seq)
+@pytest.mark.parametrize("eviction", ["lru", "adaptive"])
+@pytest.mark.parametrize("how", ["drafts", "beams"])
+def test_pages_left_by_drafts_and_dead_beams_are_evicted_before_an_older_prompt(how, eviction):
+    engine = PagedEngine(external(capacity=1536, page_size=32, eviction=eviction))
+    engine.serve(tokens(500))
+    beams, random = [engine.cache.begin()], Random(0)
+    for turn in range(100):
+        if how == "beams":
+            beams, dead = [random.choice(beams).fork() for _ in range(4)], beams
+            for seq in dead:
+                seq.release(keep=False)
+            engine.step({seq: [1000 + 4 * turn + n] for n, seq in enumerate(beams)})
+        else:
+            engine.step({beams[0]: [7, 8, 9]})
+            beams[0].truncate(len(beams[0]) - 1)
+    engine.cache.check()
+    assert engine.cache.peek(tokens(500)).length == 499
+    assert engine.cache.peek([*beams[0].tokens, 0]).length == len(beams[0])
 
 
 @given(

@@ -124,9 +124,19 @@ def test_only_catch_up_moves_a_sequence_on(mix):
     assert (second.catch_up(), second.catch_up()) == (49, 0)
     assert (len(second), second.reuse) == (59, kv.Reuse(49, 59, "complete"))
     assert cache.stats().reused_tokens == 49
+    assert "had computed the others" in str(second.reuse)
     assert [piece.tolist() for piece in pieces] == [tokens(60)[59:]]
     assert_cold(cache, prefill(cache, second))
     cache.check()
+
+
+def test_forks_that_catch_up_keep_the_hit_rate_below_one():
+    cache = kv.Cache([FULL], 256)
+    seq = cache.begin(tokens(100))
+    forks = [seq.fork() for _ in range(3)]
+    prefill(cache, seq)
+    assert [fork.catch_up() for fork in forks] == [99] * 3
+    assert (cache.stats().reused_tokens, cache.stats().prompt_tokens) == (297, 397)
 
 
 def test_a_sequence_gains_nothing_from_itself_or_from_another_identity():

@@ -37,7 +37,7 @@ def test_its_memory_is_bounded(monkeypatch):
     cache = kv.Cache([FULL], 500, eviction="adaptive", tensors=False)
     for seed in range(300):
         simulate(cache, tokens(100, seed % 90))
-    order = books(cache).prefixes.tree.leaves
+    order = books(cache).prefixes.tree.policy
     assert 0 < len(order._probes) <= len(order._in_slot) == 64
 
 

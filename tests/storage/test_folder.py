@@ -175,7 +175,7 @@ def test_a_store_that_cannot_work_is_refused_at_construction(tmp_path, settings,
 
 
 def test_a_release_writes_again_what_has_gone_since(tmp_path, monkeypatch):
-    monkeypatch.setattr("kvcache.storage.guard._GLANCE", 60)
+    monkeypatch.setattr("kvcache.storage.breaker._GLANCE", 60)
     with new(tmp_path / "s") as cache:
         serve(cache, tokens(600))
         cache.flush()
