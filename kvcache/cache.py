@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Iterable, Mapping, Set
-from typing import Any, Literal, Self
+from functools import partial
+from typing import Any, Literal, NoReturn, Self
 
 from numpy.typing import ArrayLike
 
@@ -14,7 +15,7 @@ from kvcache.core.manager import Manager
 from kvcache.core.pools import Pool
 from kvcache.core.sequence_state import Prompt
 from kvcache.core.settings import Settings
-from kvcache.errors import CacheFullError, InvalidInputError, KVCacheError
+from kvcache.errors import CacheFullError, InvalidInputError, KVCacheError, UnsupportedError
 from kvcache.layers import Layer, checked_layers
 from kvcache.pictures.canvas import Picture
 from kvcache.pictures.parts import draw
@@ -38,8 +39,8 @@ class Cache:
 
     Layers with the same rule for what a query sees share a *pool*, and each token gets one *cell*
     in each attention pool. Its key and value in one layer are a *row*. A full-attention cell stays
-    cached after its sequence ends. A window's cells and a recurrent state stay only in a
-    *checkpoint*, which keeps them as they were at one length.
+    cached after its sequence ends. A later prompt gets a window's cells or a recurrent state only
+    from a live sequence or from a *checkpoint*, which keeps them as they were at one length.
 
     Args:
         capacity: cells in the full-attention pool, shared by all sequences.
@@ -115,6 +116,8 @@ class Cache:
         self._store = None if store is None else StoreSync(self._tensors)
         # `gate.change(Manager.f, x)` is `manager.f(x)`, made safe against threads and Ctrl-C.
         self._gate = Gate(Manager(pools, settings, self._store))
+        self._new_sequence = partial(Sequence, self._gate, self._tensors)
+        self._new_step = partial(Step, self._gate, self._tensors)
 
     @property
     def layers(self) -> tuple[Layer, ...]:
@@ -146,7 +149,7 @@ class Cache:
         checked = _checked_prompt(prompt, salt, adapter, media, positions)
         hints = iter(checkpoint_at) if isinstance(checkpoint_at, Set) else checkpoint_at
         due = inputs.ids("checkpoint_at", hints).tolist()
-        return Sequence(self._gate, self._tensors, self._gate.change(Manager.begin, checked, due))
+        return self._gate.hand_out(self._new_sequence, Manager.begin, checked, due)
 
     def peek(
         self,
@@ -164,13 +167,14 @@ class Cache:
     def step(self, batch: Mapping[Sequence, ArrayLike]) -> Step:
         """Open a step that adds tokens to sequences, and reserve all that it needs.
 
+        While some prompt is left, the tokens must be its next ones. One step is open at a time.
         A step that does not fit raises `CacheFullError` and evicts nothing.
         """
         if not isinstance(batch, Mapping) or not batch:
             raise InvalidInputError("a step needs a mapping of sequences to tokens: {seq: tokens}")
         gate = self._gate
         checked = {checked_state(seq, gate): inputs.step_tokens(new) for seq, new in batch.items()}
-        return Step(gate, self._tensors, gate.change(Manager.open_step, checked))
+        return gate.hand_out(self._new_step, Manager.open_step, checked)
 
     def fits(self, batch: Mapping[Sequence, int]) -> bool:
         """Whether there is room for a step that adds that many tokens to each sequence."""
@@ -180,7 +184,7 @@ class Cache:
             checked_state(seq, self._gate): inputs.integer("a count of tokens", count, 1)
             for seq, count in batch.items()
         }
-        return self._gate.read(Manager.fits, counts)
+        return self._gate.ask(Manager.fits, counts)
 
     def load(self, path: str | os.PathLike[str]) -> Sequence:
         """The sequence that `Sequence.save` wrote. A file that is refused changes nothing."""
@@ -189,12 +193,12 @@ class Cache:
         file, model = disk.path_from("the file", path), signature(self._layout)
         try:
             saved = disk.load(file, saved_sequence.KIND)
-            state = self._gate.change(saved_sequence.restore, self._tensors, model, saved)
+            restore = saved_sequence.restore
+            return self._gate.hand_out(self._new_sequence, restore, self._tensors, model, saved)
         except CacheFullError:
             raise
         except KVCacheError as error:
             raise type(error)(f"{file} {error}") from None
-        return Sequence(self._gate, self._tensors, state)
 
     def flush(self) -> None:
         """Wait until every released prefix has been written to the store, or given up."""
@@ -232,6 +236,11 @@ class Cache:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError(
+            "a cache cannot be copied or pickled; save() a sequence, or share a store"
+        )
 
     def __repr__(self) -> str:
         pools = (f"{pool.kind} {pool.used:,}/{pool.size:,}" for pool in self.stats().pools)

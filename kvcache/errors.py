@@ -2,9 +2,24 @@
 
 from kvcache.stats import PoolKind
 
+LONGEST_MESSAGE = 1000
+
+
+def shortened(text: str) -> str:
+    if len(text) <= LONGEST_MESSAGE:
+        return text
+    kept = LONGEST_MESSAGE // 2 - 40
+    return f"{text[:kept]} [{len(text) - 2 * kept:,} characters left out] {text[-kept:]}"
+
 
 class KVCacheError(Exception):
-    """The base of every error that this library raises."""
+    """The base of every error that this library raises.
+
+    A message may quote what a user gave, which can be of any size, so its middle may be left out.
+    """
+
+    def __init__(self, *message: object) -> None:
+        super().__init__(*(shortened(part) if isinstance(part, str) else part for part in message))
 
 
 class InvalidInputError(KVCacheError, ValueError):

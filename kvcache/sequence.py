@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from types import MappingProxyType
-from typing import Self
+from typing import NoReturn, Self
 
 from kvcache._util import inputs
 from kvcache._util.arrays import Floats, Ints, read_only
@@ -12,7 +13,7 @@ from kvcache.core.gate import Gate
 from kvcache.core.manager import Manager
 from kvcache.core.sequence_state import SequenceState
 from kvcache.core.settings import TensorMode
-from kvcache.errors import InvalidInputError
+from kvcache.errors import InvalidInputError, UnsupportedError
 from kvcache.reuse import Reuse
 from kvcache.storage import disk, saved_sequence
 from kvcache.tensors.pools import Tensors
@@ -31,6 +32,9 @@ class Sequence:
     def __len__(self) -> int:
         return self._state.length
 
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError("a sequence cannot be copied or pickled; fork() or save() it")
+
     def __repr__(self) -> str:
         released = "" if self._gate.read(Manager.is_live, self._state) else ", released"
         return f"<Sequence {self._state.name} of {len(self):,} tokens{released}>"
@@ -43,29 +47,24 @@ class Sequence:
     @property
     def tokens(self) -> Ints:
         """Every token, those that a window has evicted included, as a new array."""
-        return self._state.index.tokens.values[: len(self)].copy()
+        return self._gate.read(_tokens, self._state)
 
     @property
     def positions(self) -> Ints:
         """Every token's position, as a new array."""
-        return self._state.index.positions.between(0, len(self))
+        return self._gate.read(_positions, self._state)
 
     def token_at(self, position: int) -> int:
         """The last token written at or below `position`, or -1 if there is none. O(log n)."""
-        return self._state.index.token_at(position, stop=self._state.length)
+        return self._gate.read(_token_at, self._state, position)
 
     def read(self, layer: int) -> tuple[Floats, Floats]:
         """The keys and values that the next token will see: float32 [rows, kv_heads, dim]."""
-        state = self._live()
-        self._tensors.require_own("read")
-        return self._tensors.read(layer, state.index.tables, state.first_visible)
+        return self._gate.read(self._read, layer)
 
     def state(self, layer: int) -> Mapping[str, Floats]:
         """A read-only copy of a recurrent layer's state."""
-        tables = self._live().index.tables
-        self._tensors.require_own("state")
-        arrays = self._tensors.state(layer, tables).items()
-        return MappingProxyType({name: read_only(array.copy()) for name, array in arrays})
+        return self._gate.read(self._read_state, layer)
 
     def chunks(self, size: int | None = None) -> Iterator[Ints]:
         """The rest of the prompt, in pieces of at most `size` tokens (`max_batch` by default).
@@ -86,7 +85,8 @@ class Sequence:
 
     def fork(self) -> "Sequence":
         """A second sequence with the same past and the same prompt left. It copies no tensor."""
-        return Sequence(self._gate, self._tensors, self._gate.change(Manager.fork, self._state))
+        wrap = partial(Sequence, self._gate, self._tensors)
+        return self._gate.hand_out(wrap, Manager.fork, self._state)
 
     def checkpoint(self) -> None:
         """Pin the present length, so that `truncate` can return to it.
@@ -133,11 +133,22 @@ class Sequence:
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         # A step that `error` left open is aborted, so that a refused release does not hide it.
-        self._gate.change(Manager.release, self._state, keep=True, abort_step=error is not None)
+        self._gate.change(Manager.release, self._state, True, error is not None)
 
     def _live(self) -> SequenceState:
         self._gate.read(Manager.require_live, self._state)
         return self._state
+
+    def _read(self, manager: Manager, layer: int) -> tuple[Floats, Floats]:
+        manager.require_live(self._state)
+        self._tensors.require_own("read")
+        return self._tensors.read(layer, self._state.index.tables, self._state.first_visible)
+
+    def _read_state(self, manager: Manager, layer: int) -> Mapping[str, Floats]:
+        manager.require_live(self._state)
+        self._tensors.require_own("state")
+        arrays = self._tensors.state(layer, self._state.index.tables).items()
+        return MappingProxyType({name: read_only(array.copy()) for name, array in arrays})
 
     def _move(self, call: str, start: int, stop: int | None, to: Callable[[Ints], Ints]) -> None:
         if self._tensors.mode is TensorMode.EXTERNAL:
@@ -160,6 +171,21 @@ def checked_state(seq: object, gate: Gate) -> SequenceState:
     if seq._gate is not gate:
         raise InvalidInputError("the sequence belongs to another cache")
     return seq._state
+
+
+def _tokens(_: Manager, state: SequenceState) -> Ints:
+    state.require_trusted()
+    return state.index.tokens.values[: state.length].copy()
+
+
+def _positions(_: Manager, state: SequenceState) -> Ints:
+    state.require_trusted()
+    return state.index.positions.between(0, state.length)
+
+
+def _token_at(_: Manager, state: SequenceState, position: int) -> int:
+    state.require_trusted()
+    return state.index.token_at(position, stop=state.length)
 
 
 def _bounds(start: int, stop: int | None) -> tuple[int, int | None]:

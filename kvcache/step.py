@@ -1,8 +1,8 @@
 """One forward pass over some sequences: a transaction that takes effect in all pools or in none."""
 
-from typing import Self
+from collections.abc import Callable
+from typing import NoReturn, Self, TypeVar, TypeVarTuple
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from kvcache._util import inputs, memory
@@ -20,6 +20,9 @@ from kvcache.tensors.kernels.attention import NO_SINKS
 from kvcache.tensors.pools import Tensors
 from kvcache.tensors.states import State
 from kvcache.tensors.step import TensorStep
+
+_Arguments = TypeVarTuple("_Arguments")
+_Result = TypeVar("_Result")
 
 
 class Step:
@@ -48,13 +51,9 @@ class Step:
 
     def prev_tokens(self, n: int) -> Ints:
         """[tokens, n], in which column `j` is the token at `position - n + j`, or -1."""
-        plan = self._plan
-        plan.require_open()
         n = inputs.integer("n", n, 0, inputs.MAX_ID)
-        with memory.claim(32 * n * len(plan.tokens), f"prev_tokens({n:,})", "ask for fewer"):
-            wanted = plan.positions[:, None] + np.arange(-n, 0)
-            parts = zip(plan.sequences, plan.queries, strict=True)
-            return np.concatenate([each.index.tokens_at(wanted[own]) for each, own in parts])
+        with memory.claim(32 * n * len(self.tokens), f"prev_tokens({n:,})", "ask for fewer"):
+            return self._while_open(self._plan.prev_tokens, n)
 
     # With the cache's own tensors
 
@@ -71,7 +70,7 @@ class Step:
             raise InvalidInputError(f"layer {layer} {needs}")
         keys = self._shaped("k", k, spec.kv_heads, spec.head_dim)
         values = None if v is None else self._shaped("v", v, spec.kv_heads, value_dim(spec))
-        own.write(binding, keys, values)
+        self._while_open(own.store, binding, own.encode(binding, keys, values))
 
     def attend(
         self,
@@ -88,7 +87,7 @@ class Step:
         `sinks` has one more score for each head, which takes weight and has no value.
         """
         own, binding = self._own_step("attend"), self._tensors.bindings.attention(layer)
-        own.require_written(binding)
+        attention = self._while_open(own.attention, binding)
         spec, count, queries = binding.layer, len(self.tokens), inputs.floats("q", q)
         heads = queries.shape[1] if queries.ndim == 3 else 0
         if queries.shape != (count, heads or 1, spec.head_dim) or heads % spec.kv_heads:
@@ -101,7 +100,9 @@ class Step:
             raise InvalidInputError(f"sinks must have shape [{heads}], not {list(extra.shape)}")
         scale = spec.head_dim**-0.5 if scale is None else inputs.real("scale", scale)
         softcap = 0.0 if softcap is None else inputs.real("softcap", softcap, positive=True)
-        if (out := own.attend(binding, queries, scale, softcap, extra)) is None:
+        out = attention(queries, scale, softcap, extra)
+        self._plan.require_open()  # if another thread has aborted it, the rows may have changed
+        if out is None:
             inputs.finite("q", queries)
             raise InvalidInputError(
                 f"attention in layer {layer} overflowed float32; the queries, keys or values "
@@ -116,13 +117,12 @@ class Step:
         [the sequence's tokens in this step, rows], true where a row is visible.
         """
         own, binding = self._own_step("read"), self._tensors.bindings.attention(layer)
-        own.require_written(binding)
-        return own.read(binding, self._number(seq))
+        return self._while_open(own.read, binding, self._number(seq))
 
     def state(self, layer: int, seq: Sequence) -> State:
         """A sequence's private, writable state in a recurrent layer. Valid until the step ends."""
-        own = self._own_step("state")
-        return own.state(self._tensors.bindings.state(layer), layer, self._number(seq))
+        own, pool = self._own_step("state"), self._tensors.bindings.state(layer)
+        return self._while_open(own.state, pool, layer, self._number(seq))
 
     # With tensors="external"
 
@@ -131,43 +131,51 @@ class Step:
 
         Layers with the same pool and mask get the same object.
         """
-        return self._external_step("table").table(self._tensors.bindings.attention(layer))
+        external = self._external_step("table")
+        return self._while_open(external.table, self._tensors.bindings.attention(layer))
 
     def state_slots(self, layer: int) -> tuple[Ints32, Ints32]:
         """For each sequence, the slot to read its state from (-1: zeros), and the one to write."""
-        return self._external_step("state_slots").state_slots(self._tensors.bindings.state(layer))
+        external = self._external_step("state_slots")
+        return self._while_open(external.state_slots, self._tensors.bindings.state(layer))
 
     # Ending
 
     def commit(self) -> None:
         """Make the tokens part of their sequences. An incomplete step aborts and raises."""
-        self._plan.require_open()
         try:
-            if self._own:
-                self._own.require_complete()
-                self._own.freeze_states()
-            elif self._external:
-                self._external.require_complete()
+            if worker := self._own or self._external:
+                self._plan.require_open()
+                worker.require_complete()
+            self._gate.change(Manager.commit_step, self._plan)
         except BaseException:
             self.abort()
             raise
-        self._gate.change(Manager.commit_step, self._plan)
 
     def abort(self) -> None:
         """Leave every sequence as it was before the step. Harmless once the step has ended."""
-        if self._own:
-            self._own.freeze_states()
-        self._gate.change(Manager.abort_step, self._plan)
+        if self._plan.is_open:
+            self._gate.change(Manager.abort_step, self._plan)
 
     def __enter__(self) -> Self:
         self._plan.require_open()
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if error is None and self._plan.is_open:
-            self.commit()
-        else:
+        try:
+            if error is None and (self._plan.is_open or self._plan.interrupted):
+                self.commit()
+        finally:
             self.abort()
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError("a step cannot be copied or pickled; its tables can")
+
+    def _while_open(
+        self, function: Callable[[*_Arguments], _Result], *arguments: *_Arguments
+    ) -> _Result:
+        """Call a function inside the gate, where no other thread can end the step."""
+        return self._gate.read(_if_open, self._plan, function, arguments)
 
     def _own_step(self, call: str) -> TensorStep:
         self._plan.require_open()
@@ -198,3 +206,13 @@ class Step:
                 f"{dim} values], not {list(array.shape)}"
             )
         return array
+
+
+def _if_open(
+    _: Manager,
+    plan: StepPlan,
+    function: Callable[[*_Arguments], _Result],
+    arguments: tuple[*_Arguments],
+) -> _Result:
+    plan.require_open()
+    return function(*arguments)

@@ -1,5 +1,6 @@
 """A stand-in model whose every row depends on its whole prefix, and attention done the slow way."""
 
+import functools
 import zlib
 
 import gguf
@@ -42,6 +43,9 @@ def tokens(count, seed=0):
 
 def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+_row = functools.lru_cache(4096)(normal)
 
 
 def stored(x, format):
@@ -96,7 +100,7 @@ def rows_of(history, count, layer):
     seeds = [zlib.crc32(history[: i + 1]) for i in range(len(history) - count, len(history))]
     size = layer.head_dim + (layer.v_head_dim or layer.head_dim)
     both = np.reshape(
-        [normal(layer.kv_heads, size, seed=s) for s in seeds], (-1, layer.kv_heads, size)
+        [_row(layer.kv_heads, size, seed=s) for s in seeds], (-1, layer.kv_heads, size)
     )
     return both[..., : layer.head_dim], both[..., layer.head_dim :]
 

@@ -24,6 +24,9 @@ class Buffer:
         """A view of the contents, good until the next change."""
         return self._store[self._first : self._end]
 
+    def at(self, index: int) -> int:
+        return self._store.item(self._first + index)
+
     def last(self) -> int:
         """The last value, or -1 if there is none."""
         return self._store.item(self._end - 1) if self._end > self._first else -1

@@ -30,17 +30,19 @@ _LARGEST, _TINIEST = float(np.finfo(np.float32).max), float(np.finfo(np.float32)
 
 def integer(name: str, value: Any, least: int | None = 0, most: int | None = None) -> int:
     """`value` as a Python integer from `least` to `most`."""
-    try:
-        if isinstance(value, _BOOLS):
-            raise TypeError
-        number = operator.index(value)
-    except TypeError:
-        raise InvalidInputError(f"{name} must be an integer, not {reprlib.repr(value)}") from None
+    number = value if type(value) is int else _index(name, value)
     if least is not None and number < least:
         raise InvalidInputError(f"{name} must be at least {least:,}, not {number:,}")
     if most is not None and number > most:
         raise InvalidInputError(f"{name} must be at most {most:,}, not {number:,}")
     return number
+
+
+def _index(name: str, value: Any) -> int:
+    with contextlib.suppress(TypeError):
+        if not isinstance(value, _BOOLS):
+            return operator.index(value)
+    raise InvalidInputError(f"{name} must be an integer, not {reprlib.repr(value)}")
 
 
 def real(name: str, value: Any, *, positive: bool = False) -> float:
@@ -173,6 +175,9 @@ def not_finite(name: str, values: Floats) -> InvalidInputError:
 def numbers(name: str, values: Any) -> Array:
     """`values` as an array of integers or floats, of any shape."""
     try:
+        if hasattr(values, "is_floating_point") and values.is_floating_point():  # a torch tensor
+            values = values.detach()
+            values = values.float() if values.element_size() < 4 else values  # NumPy lacks bfloat16
         given = np.asarray(values)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidInputError(f"{name} cannot be read as an array of numbers: {error}") from None

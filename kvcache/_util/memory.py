@@ -3,17 +3,14 @@
 import contextlib
 import math
 import mmap
-import os
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 
+from kvcache._util import machine
 from kvcache._util.arrays import Bytes
 from kvcache.errors import InvalidInputError
-
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def describe(nbytes: int) -> str:
@@ -25,17 +22,6 @@ def describe(nbytes: int) -> str:
     return f"{nbytes / 1024**power:,.1f} {units[power - 1]}"
 
 
-def installed() -> int:
-    """The bytes of memory that the machine, or this process's container, has."""
-    limits = [sys.maxsize]
-    with contextlib.suppress(AttributeError, ValueError, OSError):
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    for path in _CGROUP_LIMITS:
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
-    return min(limits)
-
-
 @contextlib.contextmanager
 def claim(
     nbytes: int, what: str, advice: str = "ask for a smaller capacity or format"
@@ -45,7 +31,7 @@ def claim(
     The system promises more than it has, and would kill the process once the pages were touched.
     So the size is checked first.
     """
-    if nbytes > 1 << 24 and nbytes > (limit := installed()):
+    if nbytes > 1 << 24 and nbytes > (limit := machine.memory()):
         raise InvalidInputError(
             f"{what} needs {describe(nbytes)}, but this machine has {describe(limit)} of memory; "
             + advice

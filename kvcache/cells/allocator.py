@@ -24,6 +24,9 @@ class Allocator(Protocol):
     def give_back(self, pages: IntList) -> None:
         """Free pages that are taken and distinct."""
 
+    def rebuild(self, taken: Mask) -> None:
+        """Start again, with just these pages taken."""
+
     def check(self, taken: Mask) -> None:
         """Audit the allocator against the pages that have a holder."""
 
@@ -47,6 +50,11 @@ class FreeList:
     def give_back(self, pages: IntList) -> None:
         self.free += len(pages)
         self._freed += pages if isinstance(pages, list) else pages.tolist()
+
+    def rebuild(self, taken: Mask) -> None:
+        self.free = int(np.count_nonzero(~taken))
+        self._untouched = int(np.flatnonzero(taken).max(initial=-1)) + 1
+        self._freed = np.flatnonzero(~taken[: self._untouched]).tolist()
 
     def check(self, taken: Mask) -> None:
         audit(self.free == np.count_nonzero(~taken), "the free count is right")
@@ -111,6 +119,14 @@ class ZoneAllocator:
             counts = np.diff(ends, prepend=-1)
             for zone, count in zip(zones[ends].tolist(), counts.tolist(), strict=True):
                 self._unload(zone, count)
+
+    def rebuild(self, taken: Mask) -> None:
+        self.free = int(np.count_nonzero(~taken))
+        self._taken[: self._size] = taken
+        self._loads[:] = np.bincount(np.flatnonzero(taken) // ZONE, minlength=self._zones)
+        self._partial = set(np.flatnonzero(self._loads).tolist())
+        self._untouched = max(self._partial, default=-1) + 1
+        self._empty = set(range(self._untouched)) - self._partial
 
     def check(self, taken: Mask) -> None:
         audit(np.array_equal(taken, self._taken[: self._size]), "no cell has leaked")

@@ -78,7 +78,7 @@ class PositionIndex:
         """
         end = self.positions.search(inputs.integer("position", position, None) + 1)
         count = (end if stop is None else min(end, stop)) - self.positions.start
-        return self.tokens.values.item(count - 1) if count > 0 else -1
+        return self.tokens.at(count - 1) if count > 0 else -1
 
     def tokens_at(self, positions: Ints) -> Ints:
         """`token_at` for each of an array of positions."""

@@ -8,12 +8,13 @@ A page is *used* while a live sequence holds it, *evictable* while only the pref
 """
 
 from collections.abc import Iterable
+from typing import NoReturn
 
 import numpy as np
 
 from kvcache._util.arrays import IntList, Ints, Mask
 from kvcache.cells.allocator import Allocator, FreeList, ZoneAllocator
-from kvcache.errors import audit
+from kvcache.errors import UnsupportedError, audit
 
 BYTES_PER_PAGE = 9
 
@@ -21,9 +22,9 @@ BYTES_PER_PAGE = 9
 class CellRefs:
     """Owns a pool's free pages, and two reference counts for each page.
 
-    `live` counts the cell tables that list the page. `cached` counts the prefix cache's references
-    to the cells in it. `size`, `used`, `free`, `evictable` and `available` are numbers of cells.
-    The pages or cells of one call must be distinct.
+    `live` counts the cell tables that list the page, and the open step if that has just taken it.
+    `cached` counts the prefix cache's references to the cells in it. `size`, `used`, `free`,
+    `evictable` and `available` are numbers of cells. The pages or cells of one call are distinct.
     """
 
     def __init__(self, size: int, page_size: int = 1, *, neighbours: bool = True) -> None:
@@ -105,6 +106,17 @@ class CellRefs:
         pages, counts = self._by_page(cells)
         self.cached[pages] = left = self.cached[pages] - counts
         self._allocator.give_back(pages[(left | self.live[pages]) == 0])
+
+    def rebuild(self, live_pages: Iterable[IntList]) -> None:
+        """Make the counts again from the list that each live holder has. Nothing stays cached."""
+        self.live[:] = self.cached[:] = 0
+        for pages in live_pages:
+            self.live[np.asarray(pages, np.int64)] += 1
+        self.used = int(np.count_nonzero(self.live)) * self.page_size
+        self._allocator.rebuild(self.live > 0)
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError("cells cannot be copied or pickled; fork() an index to share them")
 
     def check(self, live_pages: Iterable[IntList], cached_cells: Iterable[Ints]) -> None:
         """Audit the counts against the list that each holder has."""

@@ -50,6 +50,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except kv.KVCacheError as error:
         output.note(f"kvcache: {' '.join(str(error).split())}")
         return 2
+    except MemoryError:
+        output.note("kvcache: there is not enough memory for this; give a smaller input")
+        return 2
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # the reader has what it wanted; stop Python's last flush complaining

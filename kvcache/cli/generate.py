@@ -17,6 +17,8 @@ from kvcache.engine.pretrained import model_id
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_CONTEXT = 4096
 
+_LONGEST_PROMPT = 16 << 20  # bytes
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", metavar="PROMPT", help="the text, or - for standard input")
@@ -49,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
     settings = options.cache_types(arguments)
     text = arguments.prompt
     if text == "-":
-        text = files.decode(sys.stdin.buffer.read(), "standard input")
+        text = files.read_text("-", _LONGEST_PROMPT)
     if not text:
         raise kv.InvalidInputError("the prompt is empty")
     model, tokenizer = engine.load(arguments.model)

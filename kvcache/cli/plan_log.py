@@ -2,23 +2,21 @@
 
 import argparse
 import dataclasses
-import sys
-from pathlib import Path
 
 import kvcache as kv
 from kvcache._util import files
 from kvcache._util.memory import describe
 from kvcache.cli import options, output
-from kvcache.models.logs import Load, read_loads
+from kvcache.models.logs import LARGEST_LOG, Load, read_loads
 
 _HALVES = {"k": "keys", "v": "values"}
 
 
 def run(arguments: argparse.Namespace) -> int:
     asked = {half: name for half, name in options.cache_types(arguments).items() if half in _HALVES}
-    name = "standard input" if arguments.log == "-" else arguments.log
-    data = sys.stdin.buffer.read() if arguments.log == "-" else files.read_bytes(Path(name))
-    loads = read_loads(files.decode(data, name, errors="replace"))
+    name = files.shown(arguments.log)
+    with files.open_text(arguments.log, LARGEST_LOG, errors="replace") as text:
+        loads = read_loads(text)
     if not loads:
         raise kv.InvalidInputError(
             f"{name} shows no KV cache being allocated; give the log of a model being loaded, "

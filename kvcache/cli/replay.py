@@ -24,13 +24,19 @@ _MEANINGS = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("trace", metavar="TRACE", help="Mooncake JSON Lines or lines of token ids; - for stdin")
+    add("trace", metavar="TRACE", help="requests as token ids or as hash_ids; - for standard input")
     add(
         "--capacity",
         type=options.count,
         action="append",
         metavar="N",
         help="in tokens; may be repeated (default: unlimited)",
+    )
+    add(
+        "--block-size",
+        type=options.count,
+        metavar="N",
+        help="the tokens for each of the hash_ids (default: what the trace says or implies)",
     )
     add(
         "--eviction",
@@ -55,7 +61,9 @@ def run(arguments: argparse.Namespace) -> int:
         plots.check(arguments.plot)
     layers, settings = _model(arguments)
     with output.progress("Reading requests") as advance:
-        trace = traces.read(arguments.trace, advance)
+        trace = traces.read(arguments.trace, arguments.block_size, advance)
+    if trace.inferred:
+        output.note(f"The trace's lengths imply blocks of {trace.unit:,} tokens.")
     if (least := min(arguments.capacity or [trace.unit])) < trace.unit:
         raise kv.InvalidInputError(
             f"--capacity is in tokens, and {least:,} is less than one block of {trace.unit:,}"

@@ -6,7 +6,7 @@ a plan and reserves its cells, and `commit_step` makes them the sequence's and p
 
 import itertools
 import string
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
@@ -48,8 +48,12 @@ class Store(Protocol):
         """Start writing a published sequence's prefix, and the checkpoints along it."""
 
 
+class StepIsOpenError(InvalidInputError):
+    """The call has to wait until the open step has ended."""
+
+
 class Match(NamedTuple):
-    """A prompt equals a cached prefix up to `cursor`, and `search` has cells for `length` of it."""
+    """The tokens match up to `cursor`. Every pool can resume at `length`, which may be less."""
 
     cursor: PrefixCursor
     search: ResumeSearch
@@ -64,7 +68,7 @@ class Manager:
         self.live: dict[SequenceState, None] = {}  # a set, in a repeatable order
         self.prefixes = PrefixCache(pools, self.live, settings)
         self.plan: StepPlan | None = None
-        self._closed = False
+        self.closed = False
         self._names = itertools.cycle(string.ascii_uppercase)
         self._prompt_tokens = self._reused_tokens = self._store_tokens = 0
 
@@ -80,7 +84,8 @@ class Manager:
             match = self._match(sequence)
         from_store = max(match.length - in_memory.length, 0)
         sequence.reuse = self._reuse(sequence, match, stored, from_store)
-        self.schedule(sequence, [sequence.reusable_length, *checkpoint_at])
+        # A resend of this prompt would resume just before its last token.
+        self.schedule_checkpoints(sequence, [sequence.reusable_length, *checkpoint_at])
         self._resume(sequence, match)
         self.admit(sequence)
         self._prompt_tokens += sequence.prompt_length
@@ -119,7 +124,7 @@ class Manager:
         self.live[sequence] = None
         return sequence
 
-    def schedule(self, sequence: SequenceState, lengths: Iterable[int]) -> None:
+    def schedule_checkpoints(self, sequence: SequenceState, lengths: Iterable[int]) -> None:
         """Have checkpoints taken at these lengths too, if this cache takes any."""
         if self.prefixes.takes_checkpoints:
             due = tuple(sorted({*sequence.schedule.lengths, *lengths}))
@@ -131,7 +136,7 @@ class Manager:
         """What a step would need, if each sequence gained that many tokens. It changes nothing."""
         self.require_open()
         if self.plan:
-            raise InvalidInputError("another step is open; commit or abort it first")
+            raise StepIsOpenError("another step is open; commit or abort it first")
         for sequence in batch.keys() - self.live.keys():
             self.require_live(sequence)
         return StepPlan(self.pools, batch)
@@ -196,7 +201,7 @@ class Manager:
         own = [ResumeSource(sequence.length, sequence.index.tables)]
         if sequence.pin:
             own.append(ResumeSource(sequence.length, sequence.pin.tables))
-        others = self.prefixes.bounded_cells(sequence.cursor)
+        others = self.prefixes.window_and_state_sources(sequence.cursor)
         return ResumeSearch(sequence.index.positions, [*own, *others])
 
     def release(self, sequence: SequenceState, keep: bool, abort_step: bool = False) -> None:
@@ -211,16 +216,26 @@ class Manager:
             self._store.keep(self.prefixes, sequence)
         sequence.index.release_tables()
         del self.live[sequence]
+        sequence.handle = None
 
     def clear(self) -> None:
         self.prefixes.clear()
 
     def close(self) -> None:
+        self.closed = True
         self.abort_step(self.plan)
         for sequence in list(self.live):
             self.release(sequence, keep=self._store is not None)
         self.clear()
-        self._closed = True
+
+    def abandon(self, sequences: Set[SequenceState]) -> None:
+        """End sequences, and their step, without touching the counts. For `recovery` alone."""
+        for sequence in sequences & self.live.keys():
+            sequence.interrupted = True
+            del self.live[sequence]
+        if self.plan and not sequences.isdisjoint(self.plan.sequences):
+            self.plan.end(interrupted=True)
+            self.plan = None
 
     # Questions
 
@@ -231,17 +246,18 @@ class Manager:
         return self.plan is not None and sequence in self.plan.members
 
     def require_open(self) -> None:
-        if self._closed:
+        if self.closed:
             raise InvalidInputError("the cache is closed; make a new one")
 
     def require_live(self, sequence: SequenceState) -> None:
         if sequence not in self.live:
+            sequence.require_trusted()
             raise InvalidInputError("the sequence was released; begin a new one")
 
     def require_idle(self, sequence: SequenceState) -> None:
         self.require_live(sequence)
         if self.is_stepping(sequence):
-            raise InvalidInputError("the sequence is in the open step; commit or abort that first")
+            raise StepIsOpenError("the sequence is in the open step; commit or abort that first")
 
     def stats(self, empty_pools: Iterable[PoolStats]) -> Stats:
         """`empty_pools` have the formats and bytes, which the books do not know."""
@@ -275,7 +291,7 @@ class Manager:
         """How far a prompt is cached, and the greatest length up to there that can be resumed."""
         prefixes = self.prefixes
         cursor = prefixes.tree.match(sequence.chain, sequence.reusable_length, sequence.cursor)
-        sources = [prefixes.full_cells(cursor), *prefixes.bounded_cells(cursor)]
+        sources = [prefixes.full_source(cursor), *prefixes.window_and_state_sources(cursor)]
         search = ResumeSearch(sequence.index.positions, sources, follows_prompt=True)
         length = cursor.length
         if search.lacking(self.pools, length):
@@ -303,7 +319,7 @@ class Manager:
         if sequence.reuse.reason in (Reason.STATE, Reason.WINDOW):
             # The tokens matched this far, but the window or the state was gone. Take a checkpoint
             # there in passing, for the next prompt.
-            self.schedule(sequence, [sequence.reuse.matched])
+            self.schedule_checkpoints(sequence, [sequence.reuse.matched])
         if match.length > sequence.length:
             self._share_cells(sequence, match.search, match.length)
             self._reused_tokens += match.length - sequence.length

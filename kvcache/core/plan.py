@@ -7,7 +7,8 @@ nobody can reuse a row that has not been committed.
 The cache's own tensors and an outside engine both carry out this same plan.
 """
 
-from collections.abc import Iterable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 
 import numpy as np
@@ -27,7 +28,9 @@ class StepPlan:
         """`batch` says how many tokens each sequence gains."""
         self.sequences, self.counts = list(batch), list(batch.values())
         self.members = batch
-        self.is_open = False
+        self.is_open = self.interrupted = False
+        self.handle: weakref.ref[object] | None = None  # the caller's `Step`
+        self._on_end: list[Callable[[], None]] = []
         self.parts: dict[Pool, PoolPlan] = {}
         for pool in pools:
             kind = StatePlan if pool.kind is PoolKind.RECURRENT else RowPlan
@@ -48,18 +51,29 @@ class StepPlan:
 
     def require_open(self) -> None:
         if not self.is_open:
+            if self.interrupted:
+                self.sequences[0].require_trusted()
             raise InvalidInputError("the step has ended; open a new one with cache.step()")
+
+    def on_end(self, callback: Callable[[], None]) -> None:
+        self._on_end.append(callback)
+
+    def end(self, interrupted: bool = False) -> None:
+        """From now on nobody may write in the step's cells."""
+        for callback in self._on_end:
+            callback()
+        self.is_open, self.interrupted = False, interrupted
 
     def commit(self) -> None:
         self.require_open()
-        self.is_open = False
+        self.end()
         for sequence, count in self.members.items():
             sequence.length += count
         for part in self.parts.values():
             part.commit()
 
     def abort(self) -> None:
-        self.is_open = False
+        self.end()
         for part in self.parts.values():
             part.abort()
         for sequence in self.sequences:
@@ -98,6 +112,11 @@ class StepPlan:
         offsets = (lengths - self.query_starts[:-1]).repeat(self.counts)
         indices: Ints = np.arange(len(offsets)) + offsets
         return indices
+
+    def prev_tokens(self, n: int) -> Ints:
+        wanted = self.positions[:, None] + np.arange(-n, 0)
+        parts = zip(self.sequences, self.queries, strict=True)
+        return np.concatenate([each.index.tokens_at(wanted[own]) for each, own in parts])
 
     def visible(self, visibility: Visibility) -> Ints:
         """[2, tokens]: each token sees the indices from the first row up to the second."""
@@ -173,7 +192,7 @@ class RowPlan(PoolPlan):
 
     def commit(self) -> None:
         for table, count, pages in zip(self.tables, self.counts, self.new_pages, strict=True):
-            table.extend(count, pages)
+            table.extend(count, pages)  # the plan's references become the table's
         if self.pool.kind is not PoolKind.FULL:
             for table, sequence in zip(self.tables, self._sequences, strict=True):
                 first = self.pool.first_kept(sequence.index.positions, table.stop)

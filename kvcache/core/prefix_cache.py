@@ -37,22 +37,29 @@ class PrefixCache:
         self.full = next((pool for pool in pools if pool.kind is PoolKind.FULL), None)
         self.bounded = [pool for pool in pools if pool is not self.full]
         self.checkpoints = Checkpoints(settings.checkpoints)
-        policy = eviction.POLICIES[settings.eviction]()
-        self.tree = PrefixTree(self.full.refs if self.full else None, self.checkpoints.drop, policy)
         self.takes_checkpoints = bool(
             self.bounded and settings.prefix_caching and settings.checkpoints
         )
         self.evictions = 0
         self._loosened = False  # whether some tokens in the tree may have lost their last holder
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        """Forget all that is cached, without touching the counts, which must have none of it."""
+        self.checkpoints.start_afresh(pinned=sum(each.pin is not None for each in self._live))
+        policy = eviction.POLICIES[self._settings.eviction]()
+        self.tree = PrefixTree(self.full.refs if self.full else None, self.checkpoints.drop, policy)
+        for sequence in self._live:
+            sequence.cursor = self.tree.start()
 
     # Finding
 
-    def full_cells(self, cursor: PrefixCursor) -> ResumeSource:
+    def full_source(self, cursor: PrefixCursor) -> ResumeSource:
         """The full pool's cells along a prefix."""
         spans = {self.full.refs: Span(0, self.tree.cells(cursor))} if self.full else {}
         return ResumeSource(cursor.length, spans)
 
-    def bounded_cells(self, cursor: PrefixCursor) -> Iterator[ResumeSource]:
+    def window_and_state_sources(self, cursor: PrefixCursor) -> Iterator[ResumeSource]:
         """The window cells and states that checkpoints and live sequences have along a prefix."""
         if not (self.bounded and cursor.length):
             return
@@ -69,7 +76,10 @@ class PrefixCache:
     # Keeping
 
     def publish(self, sequence: SequenceState) -> None:
-        """Put a sequence's committed, unedited tokens in the tree, for others to reuse."""
+        """Cache a sequence's committed, unedited tokens, with their cells in the full pool.
+
+        A prefix that is cached already keeps its earlier cells. Window cells need a checkpoint.
+        """
         if self._settings.prefix_caching:
             stop = sequence.length if sequence.edited is None else sequence.edited
             table = sequence.index.tables[self.full.refs] if self.full else None

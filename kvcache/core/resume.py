@@ -86,7 +86,7 @@ class ResumeSearch(NamedTuple):
 
 
 def table_from(source: ResumeSource, refs: CellRefs, length: int) -> CellTable:
-    """A new table that shares a source's cells up to `length`."""
+    """A new table with a source's cells up to `length`. It adds a live reference to each page."""
     held = source.cells.get(refs, Span(length, NOTHING))
     return CellTable(refs, held.between(0, length))
 

@@ -1,5 +1,6 @@
 """All the bookkeeping of one sequence."""
 
+import weakref
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -69,6 +70,10 @@ class SequenceState:
     """The index of the first edited token. From there on, rows are not a cold run's."""
     pin: Pin | None = None
     is_fork: bool = False
+    handle: weakref.ref[object] | None = None
+    """The caller's `Sequence`, while this one is live."""
+    interrupted: bool = False
+    """Whether it was ended because a call on it did not finish. Nothing here is then trusted."""
     name: str = ""
     """A letter, for pictures."""
     revision: int = 0
@@ -87,12 +92,24 @@ class SequenceState:
     def fork(self) -> "SequenceState":
         index = self.index.fork()
         return replace(
-            self, index=index, chain=self.chain.fork(index.tokens), pin=None, is_fork=True
+            self,
+            index=index,
+            chain=self.chain.fork(index.tokens),
+            pin=None,
+            is_fork=True,
+            handle=None,
         )
 
     @property
     def prompt_left(self) -> int:
         return max(self.prompt_length - self.length, 0)
+
+    def require_trusted(self) -> None:
+        if self.interrupted:
+            raise InvalidInputError(
+                "the sequence was ended, because a call on it was interrupted (by Ctrl-C or a lack "
+                "of memory) and its rows can no longer be trusted; begin it again"
+            )
 
     def tables_in(self, refs: CellRefs) -> list[CellTable]:
         """Its own table in a pool, and its pin's if there is one."""

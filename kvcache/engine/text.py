@@ -1,13 +1,12 @@
 """Text to tokens and back, with the model's chat template."""
 
-import datetime
 import os
 from collections.abc import Iterable, Iterator
-from typing import Any, NoReturn
 
 import kvcache as kv
 from kvcache._util import files
 from kvcache._util.extras import require
+from kvcache.engine import chat_template
 from kvcache.models.hub import ModelFiles
 
 _PLACEHOLDER = "\ue000the user's words\ue000"
@@ -57,14 +56,14 @@ class Tokenizer:
 
     def stream(self, tokens: Iterable[int]) -> Iterator[str]:
         """`decode`, a piece at a time. A character split between tokens waits for its end."""
-        seen: list[int] = []
-        shown = ""
+        stream = require("tokenizers.decoders", "engine").DecodeStream(skip_special_tokens=True)
+        waiting: list[int] = []
         for token in tokens:
-            seen.append(token)
-            if not (text := self.decode(seen)).endswith("\ufffd"):
-                yield text[len(shown) :]
-                shown = text
-        yield self.decode(seen)[len(shown) :]
+            waiting.append(token)
+            if (piece := stream.step(self._tokenizer, token)) is not None:
+                waiting = []
+                yield piece
+        yield self.decode(waiting)  # a character that was never finished
 
     def _ids(
         self, text: str, *, add_special_tokens: bool = False, literal: bool = False
@@ -81,27 +80,9 @@ class Tokenizer:
     def _render(self, message: str) -> str:
         if not self._template:
             raise kv.UnsupportedError("the model has no chat template; use encode()")
-        environment = require("jinja2.sandbox", "engine").ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        names: dict[str, Any] = {
+        special_tokens = {
             name: token.get("content") if isinstance(token, dict) else token
             for name, token in self._config.items()
             if name.endswith("_token") and token
         }
-        try:
-            return str(
-                environment.from_string(self._template).render(
-                    names,
-                    messages=[{"role": "user", "content": message}],
-                    add_generation_prompt=True,
-                    raise_exception=_refuse,
-                    strftime_now=datetime.datetime.now().strftime,
-                )
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            raise kv.InvalidInputError(f"the model's chat template failed: {error}") from error
-
-
-def _refuse(message: str) -> NoReturn:
-    raise ValueError(message)
+        return chat_template.render(self._template, special_tokens, message)

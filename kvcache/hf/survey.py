@@ -6,14 +6,12 @@ import torch
 import transformers
 from transformers import cache_utils
 
-from kvcache.cache import Cache
 from kvcache.errors import InvalidInputError, KVCacheError, UnsupportedError
+from kvcache.hf import trial
 from kvcache.hf.attachment import Attachment
 from kvcache.hf.call import require_runnable
 from kvcache.layers import Attention, Layer, Recurrent
 from kvcache.models.sources import layers_from_config
-
-_TRIAL = torch.arange(3, 15)[None]
 
 
 def language_model(given: Any) -> Any:
@@ -33,36 +31,41 @@ def language_model(given: Any) -> Any:
     if not model.can_generate():
         raise UnsupportedError(f"{name} cannot generate; load it with AutoModelForCausalLM")
     if Attachment.is_on(model):
-        raise InvalidInputError("the model is attached already; leave that `with` first")
+        raise InvalidInputError(
+            "the model is attached already; leave that `with`, or close() it, first"
+        )
     require_runnable(model)
     return model
 
 
 def layers(model: Any) -> list[Layer]:
-    """From the config if the planner knows it. Any other model is watched, and then tried."""
+    """From the config if the planner knows it, and otherwise from what a first call caches.
+
+    All but transformers' own planned models without recurrent layers then have a trial.
+    """
+    name = type(model).__name__
     try:
         planned = layers_from_config(model.config)
     except KVCacheError:
-        return _discovered(model)
+        planned = []
     if any(isinstance(layer, Attention) and layer.latent for layer in planned):
         raise UnsupportedError(
-            f"{type(model).__name__} has latent attention, and transformers expands the whole "
+            f"{name} has latent attention, and transformers expands the whole "
             "history at every step, so it cannot attend on packed rows"
         )
-    return planned
-
-
-def _discovered(model: Any) -> list[Layer]:
+    recurrent = any(isinstance(layer, Recurrent) for layer in planned)
+    if planned and not recurrent and type(model).__module__.startswith("transformers.models."):
+        return planned
     try:
         stock = transformers.DynamicCache(config=model.config.get_text_config(decoder=True))
         with torch.no_grad():
-            expected = model(input_ids=_TRIAL, cache=stock, use_cache=True).logits[0, -1]
-        found = [_layer(model, number, layer) for number, layer in enumerate(stock.layers)]
+            logits = model(input_ids=trial.PROMPT, cache=stock, use_cache=True).logits[0, -1]
+        found = planned or [_layer(model, n, layer) for n, layer in enumerate(stock.layers)]
         if not any(found):
             raise UnsupportedError("it keeps nothing in a transformers cache")
-        _try(model, found, expected)
+        trial.run(model, found, logits)
     except Exception as error:  # an unknown model can fail in any way
-        raise UnsupportedError(f"{type(model).__name__} cannot be attached: {error}") from error
+        raise UnsupportedError(f"{name} cannot be attached: {error}") from error
     return found
 
 
@@ -81,14 +84,3 @@ def _layer(model: Any, number: int, stock: Any) -> Layer:
     kinds = getattr(model.config.get_text_config(decoder=True), "layer_types", None)
     window, chunk = (None, size) if kinds and kinds[number] == "chunked_attention" else (size, None)
     return Attention(heads, dim, window=window, chunk=chunk, v_head_dim=stock.values.shape[-1])
-
-
-def _try(model: Any, found: list[Layer], expected: Any) -> None:
-    """Send a prompt in two halves with another between, which exposes state kept elsewhere."""
-    with Cache(found, 64, k="f32", v="f32") as cache, Attachment(model, cache, {}):
-        first = model(input_ids=_TRIAL[:, :6], use_cache=True)
-        model(input_ids=_TRIAL + 1)
-        logits = model(input_ids=_TRIAL[:, 6:], cache=first.cache).logits[0, -1]
-    tolerance = max(1e-3, 16 * torch.finfo(model.dtype).eps)
-    if not (logits - expected).float().norm() <= tolerance * expected.float().norm():
-        raise UnsupportedError("in a trial on the cache, its logits were not the stock ones")

@@ -36,7 +36,7 @@ def architecture(source: Any) -> Architecture:
         return from_gguf(gguf_file.read(path), gguf_file.weight_bytes(path))
     if path.suffix.lower() == ".gguf" or path.stat().st_size > _LARGEST_CONFIG:
         raise InvalidInputError(f"{path} is neither a config.json nor a GGUF file, or is cut short")
-    config = files.read_json(path)
+    config = files.read_json(path, _LARGEST_CONFIG)
     try:
         return from_config(config)
     except KVCacheError as error:

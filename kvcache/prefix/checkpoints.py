@@ -75,6 +75,10 @@ class Checkpoints:
         self.kept: dict[Checkpoint, None] = {}  # a set, in a repeatable order
         self._clock = itertools.count(1)
 
+    def start_afresh(self, pinned: int) -> None:
+        """Forget them all, without touching the counts of their cells."""
+        self.kept, self.pinned = {}, pinned
+
     def at(self, cursor: PrefixCursor, length: int) -> Checkpoint | None:
         """The checkpoint at `length` on the way to `cursor`."""
         return cursor.back_to(length).find()[0].checkpoints.get(length) if self.kept else None

@@ -1,31 +1,27 @@
-"""Read a trace: one request a line, as Mooncake's JSON or as token ids."""
+"""Read a trace of requests, as token ids or as the ids of blocks, in any of the public layouts."""
 
-import contextlib
-import gzip
-import io
-import json
-import os
-import re
+import array
+import itertools
 import reprlib
-import sys
-import zlib
-from collections.abc import Callable, Iterator
+import tempfile
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from kvcache._util import files, inputs
 from kvcache._util.arrays import Array
 from kvcache.errors import InvalidInputError
+from kvcache.replay.records import Records
 
 MOONCAKE_BLOCK = 512
+LARGEST_TRACE, MOST_REQUESTS = 16 << 30, 10_000_000
 
-_TOKEN_FIELDS = ("tokens", "input_ids", "token_ids", "prompt_token_ids", "prompt")
-_BARE = re.compile(r"\d+(?:(?:\s*,\s*|\s+)\d+)*\s*,?", re.ASCII)
-_JSON = json.JSONDecoder(  # a data frame writes 512 as 512.0
-    parse_float=lambda text: int(float(text)) if float(text).is_integer() else float(text)
-)
+_TOKEN_FIELDS = ("tokens", "input_ids", "token_ids", "prompt_token_ids", "input_tok_ids", "prompt")
+_USUAL_BLOCKS = [2**power for power in range(13)]
+_IN_MEMORY = 32 << 20  # bytes of ids; more wait in a temporary file
 
 
 class Request(NamedTuple):
@@ -37,86 +33,139 @@ class Request(NamedTuple):
 
 @dataclass(frozen=True)
 class Trace:
-    requests: list[Request]
+    requests: Sequence[Request]
     unit: int
     """The tokens that one id stands for."""
+    inferred: bool = False
+    """Whether nothing stated the unit, and it is the only one that fits the lengths."""
 
 
-def read(name: str, progress: Callable[[int], None]) -> Trace:
+def read(name: str, block_size: int | None, progress: Callable[[int], None]) -> Trace:
     """`name` is a file, plain or gzipped, or "-" for standard input."""
-    requests, units = [], set()
-    numbers: dict[object, int] = {}  # block ids may be any size, or strings
-    shown = "standard input" if name == "-" else name
-    for number, line in enumerate(_lines(name, shown), 1):
-        if not (line := line.strip().lstrip("\ufeff")):
-            continue
+    requests, layout, shown = _Spool(), _Layout(block_size), files.shown(name)
+    with files.open_text(name, LARGEST_TRACE, errors="replace", newline=None) as text:
+        records = Records(text)
         try:
-            request, unit = _request(line, numbers)
-            units.add(unit)
-            if len(units) > 1:
-                raise InvalidInputError("it mixes token ids and blocks, or two sizes of block")
+            for request in itertools.chain.from_iterable(map(layout.requests, records)):
+                requests.append(request)
+                progress(len(requests))
         except InvalidInputError as error:
-            raise InvalidInputError(f"{shown}, line {number}: {error}") from None
-        requests.append(request)
-        progress(len(requests))
+            if str(error).startswith(shown):  # it is about the whole file
+                raise
+            raise InvalidInputError(f"{shown}, line {records.line}: {error}") from None
     if not requests:
         raise InvalidInputError(f"{shown} has no requests")
-    return Trace(requests, units.pop())
-
-
-def _lines(name: str, shown: str) -> Iterator[str]:
-    try:
-        with contextlib.ExitStack() as stack:
-            file: Any = sys.stdin.buffer if name == "-" else stack.enter_context(_open(name))
-            file = file if hasattr(file, "peek") else io.BufferedReader(file)
-            if file.peek(2).startswith(b"\x1f\x8b"):
-                file = gzip.GzipFile(fileobj=file)
-            text = io.TextIOWrapper(file, files.encoding_of(file.peek(4)), "replace")
-            yield from text
-            text.detach()
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InvalidInputError(f"{shown} is not a whole gzip file: {error}") from None
-    except OSError as error:
-        raise InvalidInputError(f"cannot read {shown}: {error.strerror}") from None
-
-
-def _open(name: str) -> BinaryIO:
-    return open(os.path.expanduser(name), "rb")
-
-
-def _request(line: str, numbers: dict[object, int]) -> tuple[Request, int]:
-    try:
-        value = (
-            list(map(int, re.findall(r"\d+", line)))
-            if _BARE.fullmatch(line)
-            else _JSON.decode(line)
-        )
-    except (ValueError, RecursionError):
+    if len(layout.units) > 1 and MOONCAKE_BLOCK not in layout.units:
+        fitting = " or ".join(map(str, layout.units))
         raise InvalidInputError(
-            f"{reprlib.repr(line)} is neither a JSON object nor a list of token ids"
-        ) from None
-    if isinstance(value, dict) and "hash_ids" in value:
-        return _blocks(value, numbers)
-    if isinstance(value, dict):
-        lists = [value[name] for name in _TOKEN_FIELDS if isinstance(value.get(name), list)]
-        if not lists:
+            f"the blocks of {shown} may have {fitting} tokens; give --block-size"
+        )
+    unit = MOONCAKE_BLOCK if MOONCAKE_BLOCK in layout.units else layout.units[0]
+    return Trace(requests, unit, inferred=not layout.stated and unit != MOONCAKE_BLOCK)
+
+
+class _Layout:
+    """Turns records into requests. `units` are the sizes of block that fit them all so far."""
+
+    def __init__(self, block_size: int | None) -> None:
+        self._block_size = block_size
+        self.units: list[int] = []
+        self.stated = False
+        self._numbers: dict[object, int] = {}  # block ids may be of any size, or strings
+        self._fresh = itertools.count()
+
+    def requests(self, record: Any) -> Iterator[Request]:
+        if not isinstance(record, dict):
+            yield self._tokens(record)
+        elif "hash_ids" in record:
+            yield self._blocks(record, "input_length", record.get("block_size"), self._numbers)
+        elif isinstance(record.get("requests"), list):
+            yield from self._conversation(record)
+        elif isinstance(turns := record.get("sub_requests"), list):  # LLMServingSim's sessions
+            yield from itertools.chain.from_iterable(map(self.requests, turns))
+        elif lists := [record[n] for n in _TOKEN_FIELDS if isinstance(record.get(n), list)]:
+            yield self._tokens(lists[0])
+        else:
             raise InvalidInputError("it needs hash_ids and input_length, or a list of tokens")
-        value = lists[0]
-    if not isinstance(value, list) or set(map(type, value)) - {int}:
-        raise InvalidInputError(f"token ids must be whole numbers, not {reprlib.repr(value)}")
-    return Request(inputs.ids("token ids", value).astype(np.int32), len(value)), 1
+
+    def _conversation(self, record: dict[str, Any]) -> Iterator[Request]:
+        """kv-cache-tester's. A subagent is a request that has requests of its own."""
+        numbers = {} if record.get("hash_id_scope") == "local" else self._numbers
+        waiting = record["requests"][::-1]
+        while waiting:
+            if not isinstance(turn := waiting.pop(), dict):
+                raise InvalidInputError("each of its requests must be an object")
+            if isinstance(turn.get("requests"), list):
+                waiting += turn["requests"][::-1]
+            elif "in" in turn:
+                yield self._blocks(turn, "in", record.get("block_size"), numbers)
+            else:
+                yield from self.requests({"block_size": record.get("block_size")} | turn)
+
+    def _tokens(self, ids: Any) -> Request:
+        if not isinstance(ids, list) or set(map(type, ids)) - {int}:
+            raise InvalidInputError(f"token ids must be whole numbers, not {reprlib.repr(ids)}")
+        if self._block_size not in (None, 1):
+            raise InvalidInputError("it has token ids, and --block-size is for a trace of hash_ids")
+        self._state(1)
+        return Request(inputs.ids("token ids", ids), len(ids))
+
+    def _blocks(
+        self, fields: dict[str, Any], length_name: str, unit: Any, numbers: dict[object, int]
+    ) -> Request:
+        length = inputs.integer(length_name, fields.get(length_name), 0, inputs.MAX_ID)
+        ids = fields.get("hash_ids")
+        if not isinstance(ids, list) or set(map(type, ids)) - {int, str}:
+            raise InvalidInputError("hash_ids must be a list of integers or strings")
+        if unit is not None or self._block_size:
+            self._state(self._block_size if unit is None else unit)
+        for each in ids:
+            if each not in numbers:
+                numbers[each] = next(self._fresh)
+        dense, units = list(map(numbers.__getitem__, ids)), self.units or _USUAL_BLOCKS
+        if length_name == "in" and length % units[0] and len(ids) == length // units[0]:
+            dense.append(next(self._fresh))  # this layout has no id for a partly filled block
+        self.units = [each for each in units if len(dense) == -(-length // each)]
+        if not self.units:
+            unit = MOONCAKE_BLOCK if MOONCAKE_BLOCK in units else units[0]
+            raise InvalidInputError(
+                f"{length:,} tokens in blocks of {unit:,} need {-(-length // unit):,} hash_ids, "
+                f"not {len(ids):,}; for another size of block, give --block-size"
+            )
+        return Request(np.array(dense), length)
+
+    def _state(self, given: Any) -> None:
+        unit = inputs.integer("block_size", given, 1, inputs.MAX_ID)
+        if self._block_size not in (None, unit):
+            raise InvalidInputError(f"its block_size is {unit:,}, and --block-size says otherwise")
+        if self.units and unit not in self.units:
+            raise InvalidInputError("it mixes token ids and blocks, or two sizes of block")
+        self.units, self.stated = [unit], True
 
 
-def _blocks(fields: dict[str, Any], numbers: dict[object, int]) -> tuple[Request, int]:
-    length = inputs.integer("input_length", fields.get("input_length"), 0, inputs.MAX_ID)
-    unit = inputs.integer("block_size", fields.get("block_size", MOONCAKE_BLOCK), 1, inputs.MAX_ID)
-    ids = fields["hash_ids"]
-    if not isinstance(ids, list) or set(map(type, ids)) - {int, str}:
-        raise InvalidInputError("hash_ids must be a list of integers or strings")
-    if len(ids) != -(-length // unit):
-        raise InvalidInputError(
-            f"{length:,} tokens in blocks of {unit:,} need {-(-length // unit):,} hash_ids, not "
-            f"{len(ids):,}; for another size of block, give each line a block_size"
-        )
-    dense = [numbers.setdefault(each, len(numbers)) for each in ids]
-    return Request(np.array(dense, np.int32), length), unit
+class _Spool(Sequence[Request]):
+    """Requests whose ids are read back when they are needed, so that a trace can exceed memory."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._offsets, self._lengths = array.array("q", [0]), array.array("q")
+
+    def append(self, request: Request) -> None:
+        if len(self) == MOST_REQUESTS:
+            raise InvalidInputError(f"there are more requests than the limit of {len(self):,}")
+        try:
+            written = self._file.write(request.ids.astype(np.int32).tobytes())
+        except OSError as error:
+            raise InvalidInputError(f"its ids do not fit in a temporary file: {error}") from None
+        self._offsets.append(self._offsets[-1] + written)
+        self._lengths.append(request.length)
+
+    def __len__(self) -> int:
+        return len(self._lengths)
+
+    def __getitem__(self, number: int) -> Request:  # type: ignore[override]
+        length, start = self._lengths[number], self._offsets[number]
+        self._file.seek(start)
+        data = self._file.read(self._offsets[number + 1] - start)
+        return Request(np.frombuffer(data, np.int32), length)

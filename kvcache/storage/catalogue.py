@@ -6,6 +6,7 @@ A key is a hash of the cache's signature, a role, and the digest of a prefix.
 - A *checkpoint* has the other pools' rows at one length.
 - A *link* leads to either from a shorter prefix that it serves: from each block's end, and from
   each length where a prompt is likely to resume. So large entries are found to within a block.
+- A *part* has some of the rows of a piece or a checkpoint that is too large for one value.
 - A *flag*, at a block's start, says that a checkpoint is linked from inside that block.
 
 A key only says where to look. What is found there has its tokens and marks compared.
@@ -15,27 +16,30 @@ import hashlib
 import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from kvcache._util.arrays import Array, Mask
 from kvcache.prefix.chain import HashChain
+from kvcache.storage import saved_rows
 from kvcache.storage.record import Record
+from kvcache.storage.saved_rows import Contents, Held, Part
 from kvcache.storage.store import Entry, Store
+from kvcache.tensors.pools import Tensors
 
-PIECE, CHECKPOINT = "piece", "checkpoint"
+PIECE, CHECKPOINT, PART = "piece", "checkpoint", "part"
+PART_BYTES = 16 << 20
 
 _LEAST_PIECE = 256
 _KEYS_AT_ONCE = 512
 
-Rows = Callable[[], dict[str, Array]]
-
 
 class Piece(NamedTuple):
-    arrays: dict[str, Array]
+    contents: Contents
     end: int
-    """The length at which the arrays end."""
+    """The length at which its rows end."""
     agreed: int
     """The length up to which their tokens are the sequence's."""
 
@@ -49,24 +53,25 @@ class Match(NamedTuple):
 class Catalogue:
     """The keys of one sequence's prefixes, in the `scope` of one signature."""
 
-    def __init__(self, store: Store, scope: bytes, chain: HashChain) -> None:
+    def __init__(self, store: Store, scope: bytes, chain: HashChain, tensors: Tensors) -> None:
+        self._tensors = tensors
         self._store, self._scope, self._chain, self._block = store, scope, chain, chain.block_size
         self.piece_size = -(-_LEAST_PIECE // self._block) * self._block
 
     # Writing
 
-    def piece(self, start: int, stop: int, exact: Iterable[int], rows: Rows) -> Entry:
+    def piece(self, start: int, stop: int, exact: Iterable[int], held: Held) -> list[Entry]:
         lengths = {*self._edges(start, stop), stop, *(n for n in exact if start < n < stop)}
-        return self._entry(PIECE, start, stop, self._links(PIECE, lengths), rows)
+        return self._entries(PIECE, start, stop, self._links(PIECE, lengths), held)
 
-    def checkpoint(self, served: Mask, rows: Rows) -> Entry:
+    def checkpoint(self, served: Mask, held: Held) -> list[Entry]:
         """`served` says, for each length up to its own, whether it can resume there."""
         length = len(served) - 1
         ends = {first_served(served), length}
         links = self._links(CHECKPOINT, {*filter(served.item, self._edges(0, length)), *ends})
         blocks = {(end - 1) // self._block * self._block for end in ends} - {0}
         flags = [self._key("flag", start) for start in sorted(blocks)]
-        return self._entry(CHECKPOINT, 0, length, links + flags, rows)
+        return self._entries(CHECKPOINT, 0, length, links + flags, held)
 
     # Reading
 
@@ -84,7 +89,8 @@ class Catalogue:
             records = itertools.chain(self._store.get(keys, PIECE, nbytes), last)
             for at, saved in zip(itertools.count(first, size), records, strict=False):
                 if (agreed := self.agreement(saved, at, length)) > at:
-                    yield Piece(saved.tensors, at + len(saved.tensors["tokens"]), agreed)
+                    end = at + len(saved.tensors["tokens"])
+                    yield Piece(self.contents(saved, end), end, agreed)
                 if agreed < at + size:
                     return
 
@@ -114,6 +120,21 @@ class Catalogue:
         marks = set(self._marks(start, stop).items()) ^ set(saved.fields["marks"].items())
         return min([stop, *(start + differing[:1]).tolist(), *(int(index) for index, _ in marks)])
 
+    def contents(self, saved: Record, end: int) -> Contents:
+        """The rows of an entry whose last token is `end - 1`. It has none if a part is gone."""
+        if "parts" not in saved.fields:
+            return Contents.of(saved.tensors, end)
+        parts = {key: Part(*part) for key, *part in saved.fields["parts"]}
+        if not all(self._store.has(list(parts))):
+            self._store.reject("has lost a part, or that was evicted", saved.fields["key"])
+            parts = {}
+
+        def read(wanted: list[Part]) -> Iterator[dict[str, Array]]:
+            keys = [key for key, part in parts.items() if part in wanted]
+            return (each.tensors for each in self._store.get(keys, PART, PART_BYTES))
+
+        return Contents(list(parts.values()), read)
+
     def _last_piece(self, start: int, most: int, nbytes: int) -> list[Record]:
         """The one piece that goes on furthest from token `start`, if any does."""
         link = f"{PIECE} link"
@@ -125,15 +146,25 @@ class Catalogue:
                 return found
         return []
 
-    def _entry(self, kind: str, start: int, stop: int, links: list[str], rows: Rows) -> Entry:
-        key = self._key(kind, stop)
+    def _entries(
+        self, kind: str, start: int, stop: int, links: list[str], held: Held
+    ) -> list[Entry]:
+        """The entry, after its parts if it needs any. No row is copied until it is built."""
+        key, parts, listed = self._key(kind, stop), [], []
+        if saved_rows.nbytes(self._tensors, held) > PART_BYTES:
+            for part, copy in saved_rows.in_parts(self._tensors, held, PART_BYTES):
+                own = self._key(f"{PART} {part.start} {' '.join(part.names)}", part.stop)
+                parts.append(Entry(own, [], partial(_part, own, copy)))
+                listed.append([own, *part])
 
         def build() -> Record:
             fields = {"key": key, "past": self._past(start), "marks": self._marks(start, stop)}
-            tokens = self._chain.tokens.values[start:stop].astype(np.int32)
-            return Record(kind, fields, {"tokens": tokens, **rows()})
+            tokens = {"tokens": self._chain.tokens.values[start:stop].astype(np.int32)}
+            if parts:
+                return Record(kind, {**fields, "parts": listed}, dict(tokens))
+            return Record(kind, fields, tokens | saved_rows.copy_out(self._tensors, held))
 
-        return Entry(key, links, build)
+        return [*parts, Entry(key, links, build)]
 
     def _key(self, role: str, length: int) -> str:
         return hashlib.sha256(self._scope + self._chain.digest(length) + role.encode()).hexdigest()
@@ -160,6 +191,10 @@ class Catalogue:
         for at in range(0, len(lengths), _KEYS_AT_ONCE):
             some = lengths[at : at + _KEYS_AT_ONCE]
             yield from zip(some, self._store.has([self._key(role, n) for n in some]), strict=True)
+
+
+def _part(key: str, copy: Callable[[], dict[str, Array]]) -> Record:
+    return Record(PART, {"key": key}, copy())
 
 
 def first_served(served: Mask) -> int:

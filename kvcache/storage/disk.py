@@ -1,13 +1,14 @@
 """Files that appear whole or not at all, and that only their owner can read."""
 
 import contextlib
+import functools
 import os
+import secrets
 import stat
-import tempfile
 from pathlib import Path
 from typing import Any
 
-from kvcache._util import memory
+from kvcache._util import machine, memory
 from kvcache.errors import InvalidInputError
 from kvcache.storage import record
 
@@ -23,13 +24,13 @@ def path_from(name: str, given: Any) -> Path:
 
 def write(path: Path, data: bytes, durable: bool = False) -> None:
     """A `durable` file is on the disk before it replaces an older one."""
-    handle, temporary = tempfile.mkstemp(UNFINISHED, ".", path.parent)
+    temporary = path.with_name(f".{secrets.token_hex(8)}{UNFINISHED}")
     try:
-        with open(handle, "wb") as file:
+        with open(temporary, "xb", opener=functools.partial(os.open, mode=0o600)) as file:
             file.write(data)
             if durable:
                 file.flush()
-                os.fsync(handle)
+                os.fsync(file)
         os.replace(temporary, path)
     except BaseException:
         with contextlib.suppress(OSError):
@@ -59,7 +60,7 @@ def load(path: Path, kind: str) -> record.Record:
                 return file.read(count)
 
             record.check_header(first_bytes, size := os.fstat(file.fileno()).st_size)
-            if size > memory.installed():
+            if size > machine.memory():
                 raise InvalidInputError(f"has {memory.describe(size)}, too much for this machine")
             file.seek(0)
             return record.unpack(file.readall(), kind)

@@ -20,7 +20,7 @@ from kvcache.prefix.checkpoints import TOP_RANK
 from kvcache.reuse import Reason, Reuse
 from kvcache.storage import saved_rows
 from kvcache.storage.record import Record
-from kvcache.storage.saved_rows import SavedRows
+from kvcache.storage.saved_rows import Contents, SavedRows
 from kvcache.storage.signature import require_same, signature
 from kvcache.tensors.pools import Tensors
 
@@ -88,8 +88,8 @@ def restore(
     for each in own:
         each.pool.require_room(len(each), "the saved sequence")
 
-    for each in own:
-        sequence.index.set_table(each.load(prefixes))
+    for table in saved_rows.load(own, prefixes).values():
+        sequence.index.set_table(table)
     manager.admit(sequence)
     prefixes.publish(sequence)
     _restore_checkpoints(prefixes, tensors, sequence, saved, pin, kept)
@@ -108,7 +108,7 @@ def _restore_checkpoints(
 
     def loaded(part: str, length: int) -> dict[CellRefs, CellTable]:
         found = _rows(tensors, sequence, saved, part, length, prefixes.bounded)
-        return saved_rows.load_if_room(found or [], prefixes)
+        return saved_rows.load(found or [], prefixes)
 
     may_pin = prefixes.checkpoints.pinned < prefixes.checkpoints.limit
     if pin is not None and may_pin and (tables := loaded("pin", pin)):
@@ -132,7 +132,10 @@ def _rows(
     for name, array in _part(saved.tensors, "rows").items():
         if name not in arrays and array.ndim and len(array) == sequence.length:
             arrays[name] = array[:length]  # the saver had this window among its full layers
-    found = [SavedRows(tensors, pool, arrays, length).as_held_at(runs, length) for pool in pools]
+    targets = {name: each for pool in pools for name, each in tensors.by_name(pool).items()}
+    usable = {n: a for n, a in arrays.items() if n in targets and saved_rows.fits(a, targets[n])}
+    contents = Contents.of(usable, length)
+    found = [SavedRows(tensors, pool, contents, length).as_held_at(runs, length) for pool in pools]
     return None if saved_rows.search(runs, found, length).lacking(pools, length) else found
 
 
@@ -163,7 +166,7 @@ def _sequence(
         reuse=Reuse(0, 0, Reason.COLD if settings.prefix_caching else Reason.DISABLED),
         edited=_length(fields, "edited", length, optional=True),
     )
-    manager.schedule(sequence, inputs.ids("checkpoint lengths", fields["due"]).tolist())
+    manager.schedule_checkpoints(sequence, inputs.ids("checkpoint lengths", fields["due"]).tolist())
     return sequence
 
 

@@ -39,7 +39,7 @@ class Store:
         self._deadline = self.breaker.start()
 
     def has(self, keys: Sequence[str]) -> list[bool]:
-        waiting = [key in self._writer.waiting for key in keys]
+        waiting = [self._writer.waiting(key) is not None for key in keys]
         stored = self.breaker.call(self._deadline, self._backend.has, keys) if keys else []
         if stored is None:
             return waiting
@@ -76,7 +76,11 @@ class Store:
             self.breaker.call(self._deadline, self._backend.delete, key)
 
     def put(self, entries: list[Entry]) -> None:
-        """Queue the entries of one prefix, each of which is of use only with those before it."""
+        """Queue the entries of one prefix, each of which is of use only with those before it.
+
+        A prefix that is larger than the queue goes through it as fast as the backend takes it.
+        """
+        entries = list({entry.key: entry for entry in entries}.values())  # checkpoints share parts
         deadline, total, queued = self.breaker.start(), 0, []
         self._verify([entry.key for entry in entries])
         for entry in entries:
@@ -88,6 +92,7 @@ class Store:
                 self.breaker.fault("a prefix is too long for store_limit, so its end is left out")
                 break
             self._remember(entry.key, size)
+            deadline += transfer_time(size) if saved else 0
             if not self._writer.add(Job(entry.key, entry.links, saved), deadline):
                 self._forget(entry.key)
                 self.breaker.fault("writes are too far behind, so the end of a prefix is left out")
@@ -105,7 +110,7 @@ class Store:
 
     def _verify(self, keys: list[str]) -> None:
         """Forget those that have gone since, while their rows can still be copied."""
-        keys = [key for key in keys if key in self._known and key not in self._writer.waiting]
+        keys = [key for key in keys if key in self._known and not self._writer.waiting(key)]
         found = self.breaker.glance(self._backend.has, keys) if keys else None
         for key, there in zip(keys, found or (), strict=False):
             if not there:
@@ -113,7 +118,7 @@ class Store:
 
     def _read(self, key: str, kind: str) -> tuple[str, record.Record | KVCacheError]:
         """An entry's own key; and its record, or what is wrong with that."""
-        if waiting := self._writer.waiting.get(key):
+        if waiting := self._writer.waiting(key):
             return waiting.fields["key"], waiting
         data = self._backend.get(key)
         if data and len(data) == _LINK_BYTES:

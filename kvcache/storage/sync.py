@@ -6,7 +6,6 @@ cache, and then reused from there like any others.
 
 import itertools
 from collections.abc import Iterator
-from functools import partial
 
 from kvcache.cells.table import CellTable, Span
 from kvcache.core.prefix_cache import PrefixCache
@@ -58,7 +57,7 @@ class StoreSync:
 
     def fetch(self, prefixes: PrefixCache, sequence: SequenceState, cursor: PrefixCursor) -> int:
         self._store.start_lookup()
-        catalogue = Catalogue(self._store, self._scope, sequence.chain)
+        catalogue = Catalogue(self._store, self._scope, sequence.chain, self._tensors)
         matched, pieces = catalogue.match(
             cursor.length, sequence.reusable_length, self._token_bytes
         )
@@ -67,27 +66,26 @@ class StoreSync:
         if cursor.length < length:  # a piece was damaged, or live sequences hold the room
             matched = cursor.length
             length, rows = self._checkpoint(prefixes, sequence, catalogue, cursor, matched)
-        if tables := saved_rows.load_if_room(rows, prefixes):
+        if tables := saved_rows.load(rows, prefixes):
             prefixes.adopt(cursor.back_to(length), tables)
         return matched if prefixes.bounded else 0
 
     def _entries(self, prefixes: PrefixCache, sequence: SequenceState) -> Iterator[Entry]:
-        catalogue = Catalogue(self._store, self._scope, sequence.chain)
-        copier = partial(partial, saved_rows.copy_out, self._tensors)
+        catalogue = Catalogue(self._store, self._scope, sequence.chain, self._tensors)
         served = {}  # by checkpoint, the lengths that it can resume
         for each in prefixes.checkpoints.along(sequence.cursor):
             search = ResumeSearch(sequence.index.positions, [ResumeSource(each.length, each.spans)])
             served[each] = search.served(prefixes.bounded, each.length)
         exact = [sequence.reusable_length, *(each.length for each in served)]
         exact += map(first_served, served.values())
-        length, cached, _ = prefixes.full_cells(sequence.cursor)
+        length, cached, _ = prefixes.full_source(sequence.cursor)
         for start in range(0, length, catalogue.piece_size):
             stop = min(start + catalogue.piece_size, length)
             spans = {refs: span.between(start, stop) for refs, span in cached.items()}
-            yield catalogue.piece(start, stop, exact, copier(spans))
+            yield from catalogue.piece(start, stop, exact, spans)
             for each in served:
                 if start < each.length <= stop:
-                    yield catalogue.checkpoint(served[each], copier(each.spans))
+                    yield from catalogue.checkpoint(served[each], each.spans)
 
     def _checkpoint(
         self,
@@ -99,14 +97,17 @@ class StoreSync:
     ) -> tuple[int, list[SavedRows]]:
         """The greatest length up to `most` that windows and state serve, and any rows it takes."""
         runs, pools = sequence.index.positions, prefixes.bounded
-        in_memory = ResumeSearch(runs, list(prefixes.bounded_cells(cursor)), follows_prompt=True)
+        in_memory = ResumeSearch(
+            runs, list(prefixes.window_and_state_sources(cursor)), follows_prompt=True
+        )
         if (least := in_memory.greatest(pools, most)) == most:
             return most, []
         stored = catalogue.checkpoints(least, most, self._checkpoint_bytes)
         for saved in itertools.islice(stored, _ATTEMPTS):
             if (shared := catalogue.agreement(saved, 0, most)) > least:
                 end = len(saved.tensors["tokens"])
-                rows = [SavedRows(self._tensors, pool, saved.tensors, end) for pool in pools]
+                contents = catalogue.contents(saved, end)
+                rows = [SavedRows(self._tensors, pool, contents, end) for pool in pools]
                 length = saved_rows.search(runs, rows, shared).greatest(pools, shared)
                 if length > least:
                     return length, [each.as_held_at(runs, length) for each in rows]
@@ -126,12 +127,13 @@ class StoreSync:
             return prefixes.insert(sequence, length, cursor, None)
         # The table holds the cached beginning too, so that making room cannot evict it.
         table = CellTable(pool.refs, Span(0, prefixes.tree.cells(cursor)))
-        for arrays, end, agreed in pieces:
-            rows = SavedRows(self._tensors, pool, arrays, end)
+        for contents, end, agreed in pieces:
+            rows = SavedRows(self._tensors, pool, contents, end)
             stop = min(agreed, table.stop + pool.refs.available)
             if rows.start > table.stop or stop <= table.stop:
                 break
-            rows.narrow(table.stop, stop).append_to(table, prefixes)
+            if not rows.narrow(table.stop, stop).append_to(table, prefixes):
+                break
         cursor = prefixes.insert(sequence, table.stop, cursor, table)
         table.release()
         return cursor

@@ -1,5 +1,10 @@
-"""A bounded queue of writes, and the thread that empties it."""
+"""A bounded queue of writes, and the thread that empties it.
 
+The caller's thread can be interrupted at any line, so it takes no lock here, and a job joins the
+queue in a single append. Whoever next adds or waits starts the writing thread if none is running.
+"""
+
+import _thread
 import collections
 import os
 import threading
@@ -10,22 +15,27 @@ from dataclasses import dataclass
 
 from kvcache.storage import record
 from kvcache.storage.backend import Backend
-from kvcache.storage.breaker import CircuitBreaker, start_thread, transfer_time
+from kvcache.storage.breaker import CircuitBreaker, transfer_time
 from kvcache.storage.folder import entry_footprint
 
-QUEUE_BYTES = 512 << 20
+QUEUE_BYTES = 256 << 20
 
-_TIDYING = 30  # timeouts, since listing a folder of millions of files is slow
+_TIDYING = 30  # timeouts that making room may take, since listing millions of files is slow
+_POLL_SECONDS = 0.001
 
 
-@dataclass(frozen=True)
+@dataclass
 class Job:
     """See that `key` holds a record and that `links` lead to it, and mark them all as used."""
 
     key: str
     links: list[str]
     saved: record.Record | None = None
-    """None if it should be there already."""
+    """None if it should be there already, and once the job is done."""
+    done: bool = False
+    start: int = 0
+    stop: int = 0
+    """The bytes of all the jobs that were ever queued, before this one and with it."""
 
     @property
     def nbytes(self) -> int:
@@ -43,74 +53,110 @@ class Writer:
         _WRITERS.add(self)
 
     def reset(self) -> None:
-        self.waiting: dict[str, record.Record] = {}  # by key and by link, so that reads see them
         self._jobs: collections.deque[Job] = collections.deque()
-        self._nbytes = 0
-        self._changed = threading.Condition()
+        self._by_key: dict[str, Job] = {}
+        self._writing = threading.Lock()  # held by the writing thread
+
+    def waiting(self, key: str) -> record.Record | None:
+        """The record that is queued for a key or a link, so that reads need not wait for it."""
+        job = self._by_key.get(key)
+        return job.saved if job else None
 
     def add(self, job: Job, deadline: float) -> bool:
-        """False if the queue had no room by the deadline."""
-
-        def fits() -> bool:
-            return not self._jobs or self._nbytes + job.nbytes <= QUEUE_BYTES
-
-        with self._changed:
-            if not self._changed.wait_for(fits, deadline - time.monotonic()):
+        """False if the queue had no room by the deadline. One thread at a time may add."""
+        while True:
+            try:
+                first, job.start = self._jobs[0].start, self._jobs[-1].stop
+            except IndexError:  # an empty queue takes a job of any size
+                break
+            if job.start + job.nbytes - first <= QUEUE_BYTES:
+                break
+            if time.monotonic() > deadline:
                 return False
-            if job.saved:
-                self.waiting.update(dict.fromkeys([job.key, *job.links], job.saved))
-            self._nbytes += job.nbytes
-            self._jobs.append(job)
-            idle = len(self._jobs) == 1
-        if idle:
-            start_thread(self._drain, daemon=False)  # a process finishes its writes before it ends
+            self._wait_a_little()
+        job.stop = job.start + job.nbytes
+        self._jobs.append(job)
+        if job.saved:
+            self._by_key.update(dict.fromkeys([job.key, *job.links], job))
+        self._start()
         return True
 
     def flush(self) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: not self._jobs)
+        """Wait for the jobs that are queued now, and not for those that other threads add."""
+        for job in self._jobs.copy():
+            while not job.done:
+                self._wait_a_little()
+
+    def _wait_a_little(self) -> None:
+        self._start()
+        time.sleep(_POLL_SECONDS)
+
+    def _start(self) -> None:
+        """The thread is no daemon, so that a process finishes its writes before it ends.
+
+        `Thread.start` can hang its thread if it is interrupted, and the process's exit with it.
+        So it is called from a bare thread, which no signal reaches.
+        """
+        if self._writing.locked() or not self._jobs:
+            return
+        started = threading.Lock()
+        started.acquire()
+
+        def start() -> None:
+            try:
+                threading.Thread(target=self._drain, name="kvcache-store", daemon=False).start()
+            finally:
+                started.release()
+
+        try:
+            _thread.start_new_thread(start, ())
+        except RuntimeError:  # Python is shutting down
+            self._drain()
+        else:
+            started.acquire()
 
     def _drain(self) -> None:
-        more = True
-        while more:
-            job = self._jobs[0]
+        while self._jobs and self._writing.acquire(blocking=False):
+            try:
+                while self._jobs:
+                    self._do(self._jobs[0])
+            finally:
+                self._writing.release()
+
+    def _do(self, job: Job) -> None:
+        try:
             stored = self._attempt(job)
             if not stored and self._lost(job.key) and stored is False:
                 self._breaker.fault("an entry has vanished or was evicted")
-            with self._changed:
-                for key in job.key, *job.links:
-                    if job.saved and self.waiting.get(key) is job.saved:
-                        del self.waiting[key]
-                self._nbytes -= self._jobs.popleft().nbytes
-                more = bool(self._jobs)
-                self._changed.notify_all()
+        finally:
+            self._jobs.popleft()
+            for key in job.key, *job.links:
+                if self._by_key.get(key) is job:
+                    del self._by_key[key]
+            job.saved, job.done = None, True
 
     def _attempt(self, job: Job) -> bool | None:
         """Whether the entry is stored; None if the backend failed."""
-        breaker, size = (
-            self._breaker,
-            entry_footprint(job.nbytes if job.saved else 0, len(job.links)),
-        )
-        if not breaker.call(
-            time.monotonic() + _TIDYING * breaker.timeout, self._backend.make_room, size
-        ):
+        breaker, backend = self._breaker, self._backend
+        size = entry_footprint(job.nbytes if job.saved else 0, len(job.links))
+        if not breaker.call(time.monotonic() + _TIDYING * breaker.timeout, backend.make_room, size):
             return None
         deadline = time.monotonic() + breaker.timeout + transfer_time(job.nbytes)
-        return breaker.call(deadline, self._write, job)
+        return breaker.call(deadline, self._write, job.key, job.links, job.saved)
 
-    def _write(self, job: Job) -> bool:
+    def _write(self, key: str, links: list[str], saved: record.Record | None) -> bool:
         """Links come after their record and are evicted before it, so they seldom dangle."""
-        backend, missing = self._backend, job.links
-        if job.saved:
-            backend.put({job.key: record.pack(job.saved)})
+        backend, missing = self._backend, links
+        if saved:
+            backend.put({key: record.pack(saved)})
         else:
-            stored, *found = backend.touch([job.key, *job.links])
+            stored, *found = backend.touch([key, *links])
             if not stored:
                 return False
-            missing = [link for link, there in zip(job.links, found, strict=True) if not there]
+            missing = [link for link, there in zip(links, found, strict=True) if not there]
         if missing:
-            backend.put(dict.fromkeys(missing, bytes.fromhex(job.key)))
-        return backend.touch([job.key])[0]
+            backend.put(dict.fromkeys(missing, bytes.fromhex(key)))
+        return backend.touch([key])[0]
 
 
 _WRITERS: weakref.WeakSet[Writer] = weakref.WeakSet()

@@ -5,6 +5,7 @@ A row never changes while anyone but its writer holds its cell. The books see to
 
 from collections.abc import Callable, Iterable, Mapping
 
+from kvcache._util import machine
 from kvcache._util.arrays import Array, Floats, Ints
 from kvcache.cells.refs import CellRefs
 from kvcache.cells.table import CellTable
@@ -14,7 +15,6 @@ from kvcache.core.pools import Pool, Visibility
 from kvcache.core.settings import MOST_THREADS, TensorMode
 from kvcache.errors import UnsupportedError
 from kvcache.layers import Layer
-from kvcache.tensors.kernels import threads
 from kvcache.tensors.layout import CacheLayout
 from kvcache.tensors.rows import Rows
 from kvcache.tensors.states import StateSlots
@@ -26,11 +26,12 @@ class Tensors:
     def __init__(self, layout: CacheLayout, pools: list[Pool]) -> None:
         self.layout, self.pools, self.mode = layout, pools, layout.settings.mode
         self.bindings = Bindings(layout.layers, pools)
-        self.threads = layout.settings.threads or min(threads.available(), MOST_THREADS)
+        self.threads = layout.settings.threads or min(machine.processors(), MOST_THREADS)
+        self.formats = {pool: layout.rows(pool.layout) for pool in pools}
         self.rows: dict[Pool, dict[int, Rows]] = {pool: {} for pool in pools}
         self.states: dict[Pool, dict[int, StateSlots]] = {pool: {} for pool in pools}
         for pool in pools if self.mode is TensorMode.OWN else ():
-            for number, format in layout.rows(pool.layout).items():
+            for number, format in self.formats[pool].items():
                 self.rows[pool][number] = Rows(format, pool.layout.size)
             for number, layer in layout.states(pool.layout).items():
                 self.states[pool][number] = StateSlots(layer, pool.layout.size)

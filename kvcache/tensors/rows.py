@@ -9,7 +9,7 @@ import numpy as np
 from kvcache._util import memory
 from kvcache._util.arrays import Bytes, Floats, Ints
 from kvcache.layers import rotated_dims, value_dim
-from kvcache.tensors.formats.codec import decode, encode
+from kvcache.tensors.formats import codec
 from kvcache.tensors.kernels.attention import PackedRows
 from kvcache.tensors.kernels.packed import RowType
 from kvcache.tensors.kernels.rope import rotate
@@ -18,6 +18,12 @@ from kvcache.tensors.layout import RowFormat
 Encoded = tuple[Bytes, Bytes | None]
 
 _CELLS_AT_ONCE = 1024  # bounds the floats that moving keys unpacks
+
+
+def encode(format: RowFormat, k: Floats, v: Floats | None) -> Encoded:
+    """Pack [tokens, kv_heads, dim] for `Rows.store`, or refuse values that the format lacks."""
+    values = codec.encode(format.v, v, "v") if format.v and v is not None else None
+    return codec.encode(format.k, k, "k"), values
 
 
 class Rows:
@@ -36,11 +42,6 @@ class Rows:
             value_type = RowType(k, self._dim - skipped, k.row_bytes(skipped) if skipped else 0)
         self.packed = PackedRows(self._keys, RowType(k, self._dim), self._values, value_type)
 
-    def encode(self, k: Floats, v: Floats | None) -> Encoded:
-        """[tokens, kv_heads, dim], ready to `store`. This is the half of a write that can fail."""
-        values = encode(self.format.v, v, "v") if self.format.v and v is not None else None
-        return encode(self.format.k, k, "k"), values
-
     def store(self, cells: Ints, encoded: Encoded) -> None:
         keys, values = encoded
         where = slice(cells.item(), cells.item() + 1) if len(cells) == 1 else cells  # quicker
@@ -50,10 +51,10 @@ class Rows:
 
     def read(self, cells: Ints) -> tuple[Floats, Floats]:
         """The stored keys and values as [cells, kv_heads, dim]."""
-        k = decode(self.format.k, self._keys.swapaxes(0, 1)[cells], self._dim)
+        k = codec.decode(self.format.k, self._keys.swapaxes(0, 1)[cells], self._dim)
         if self.format.v is None:
             return k, k[..., -self._value_dim :].copy()
-        return k, decode(self.format.v, self._values.swapaxes(0, 1)[cells], self._value_dim)
+        return k, codec.decode(self.format.v, self._values.swapaxes(0, 1)[cells], self._value_dim)
 
     def by_cell(self) -> dict[str, Bytes]:
         """Writable views of the "keys" and any "values", as [cells, kv_heads, row bytes]."""
@@ -74,9 +75,9 @@ class Rows:
         if layer.rope and blocks:
             for start in range(0, len(cells), _CELLS_AT_ONCE):
                 part = slice(start, start + _CELLS_AT_ONCE)
-                keys = decode(format, moved[:, part], blocks * block)
+                keys = codec.decode(format, moved[:, part], blocks * block)
                 rotate(keys, layer.rope, rotated_dims(layer), deltas[part])
-                moved[:, part] = encode(format, keys, "a moved key")
+                moved[:, part] = codec.encode(format, keys, "a moved key")
         return moved
 
     def replace_keys(self, cells: Ints, moved: Bytes) -> None:

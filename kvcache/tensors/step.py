@@ -1,5 +1,7 @@
 """Carry out a step's plan on the cache's own tensors. Sequences are known by number in the plan."""
 
+from functools import partial
+
 import numpy as np
 
 from kvcache._util import inputs
@@ -12,11 +14,16 @@ from kvcache.errors import InvalidInputError, UnsupportedError
 from kvcache.layers import Attention, Recurrent, value_dim
 from kvcache.tensors.kernels.attention import VisibleCells, attend
 from kvcache.tensors.pools import Tensors
+from kvcache.tensors.rows import Encoded, encode
 from kvcache.tensors.states import State
 
 
 class TensorStep:
-    """Owns the record of what a step has written, and the states that it has handed out."""
+    """Owns the record of what a step has written, and the states that it has handed out.
+
+    Another thread may abort the step, and its cells then go to others. So what writes to the
+    tensors or reads the plan is run inside the gate. Only the long arithmetic runs outside.
+    """
 
     def __init__(self, tensors: Tensors, plan: StepPlan) -> None:
         self._tensors, self._plan = tensors, plan
@@ -27,28 +34,30 @@ class TensorStep:
         self._cells: dict[Pool, list[Ints]] = {}  # each sequence's, old and new
         self._visible: dict[object, list[tuple[VisibleCells, ...]]] = {}
 
-    def write(self, binding: AttentionBinding, k: Floats, v: Floats | None) -> None:
-        """Encode for every pool before storing in any, so that a refusal changes nothing."""
-        rows = {pool: self._tensors.rows[pool][binding.source] for pool in _pools(binding)}
-        encoded = {pool: each.encode(k, v) for pool, each in rows.items()}
-        for pool, each in rows.items():
+    def encode(self, binding: AttentionBinding, k: Floats, v: Floats | None) -> dict[Pool, Encoded]:
+        """The half of a write that can be refused. It may run outside the gate."""
+        formats = self._tensors.formats
+        return {pool: encode(formats[pool][binding.source], k, v) for pool in _pools(binding)}
+
+    def store(self, binding: AttentionBinding, encoded: dict[Pool, Encoded]) -> None:
+        self._written.discard(binding.source)  # in case it is written again, and only half-way
+        for pool, rows in encoded.items():
             if pool not in self._new_cells:
                 part = self._plan.parts[pool]
                 self._cells[pool] = list(map(CellTable.pages_with, part.tables, part.new_pages))
                 self._new_cells[pool] = joined(part.new_pages)
-            each.store(self._new_cells[pool], encoded[pool])
+            self._tensors.rows[pool][binding.source].store(self._new_cells[pool], rows)
         self._written.add(binding.source)
 
-    def attend(
-        self, binding: AttentionBinding, q: Floats, scale: float, softcap: float, sinks: Floats
-    ) -> Floats | None:
-        """None if the queries or the result are not finite."""
-        out = np.empty((len(q), q.shape[1], value_dim(binding.layer)), np.float32)
+    def attention(self, binding: AttentionBinding) -> "partial[Floats | None]":
+        """The layer's attention, as a function that may run outside the gate."""
+        self._require_written(binding)
         stored = [self._tensors.rows[pool][binding.source].packed for pool in _pools(binding)]
-        visible, threads = self._visible_cells(binding), self._tensors.threads
-        return out if attend(q, stored, visible, out, scale, softcap, sinks, threads) else None
+        visible, dim = self._visible_cells(binding), value_dim(binding.layer)
+        return partial(attend, stored, visible, dim, self._tensors.threads)
 
     def read(self, binding: AttentionBinding, number: int) -> tuple[Floats, Floats, Mask]:
+        self._require_written(binding)
         if binding.exact:
             raise UnsupportedError(
                 f"with exact_recent, each query sees other values in layer {binding.source}, which "
@@ -63,11 +72,12 @@ class TensorStep:
     def state(self, pool: Pool, layer: int, number: int) -> State:
         if (layer, number) not in self._states:
             part, slots = self._plan.parts[pool], self._tensors.states[pool][layer]
-            source, target = part.tables[number].last_page(), part.new_pages[number][0]
-            self._states[layer, number] = slots.carry_over(source, target)
+            state = slots.carry_over(part.tables[number].last_page(), part.new_pages[number][0])
+            self._plan.on_end(state.freeze)
+            self._states[layer, number] = state
         return self._states[layer, number]
 
-    def require_written(self, binding: AttentionBinding) -> None:
+    def _require_written(self, binding: AttentionBinding) -> None:
         if binding.source not in self._written:
             raise InvalidInputError(
                 f"layer {binding.source} has no rows for this step yet; write it first"
@@ -88,10 +98,6 @@ class TensorStep:
         for (number, _), state in self._states.items():
             for name, array in state.items():
                 inputs.finite(f"the step was aborted: state {name!r} of layer {number}", array)
-
-    def freeze_states(self) -> None:
-        for state in self._states.values():
-            state.freeze()
 
     def _visible_cells(self, binding: AttentionBinding) -> list[tuple[VisibleCells, ...]]:
         """For each sequence, what it sees in the layer's pool, and then in its exact one."""

@@ -176,9 +176,9 @@ def test_another_cache_refuses_by_name(path, change, message):
 
 def test_a_newer_version_is_refused_by_name(path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(record, "VERSION", 2)
+        patch.setattr(record, "_version_of", lambda record: "3")
         saved(path)
-    with pytest.raises(kv.UnsupportedError, match=r"format version 2.*upgrade"):
+    with pytest.raises(kv.UnsupportedError, match=r"format version 3.*upgrade"):
         new().load(path)
 
 

@@ -67,21 +67,22 @@ class PackedRows:
 
 
 def attend(
-    queries: Floats,
     sources: Sequence[PackedRows],
     visible: Iterable[Sequence[VisibleCells]],
-    out: Floats,
+    value_dim: int,
+    threads: int,
+    queries: Floats,
     scale: float,
     softcap: float,
     sinks: Floats,
-    threads: int,
-) -> bool:
-    """Fill `out`, and return whether it and the `queries` are finite. A `softcap` of 0 is off.
+) -> Floats | None:
+    """[tokens, heads, value_dim]; None if that or a query is not finite. A `softcap` of 0 is off.
 
     One softmax spans all the `sources`. For each sequence, `visible` says what it sees of each.
     """
     heads, width = queries.shape[1], sources[0].value_type.dim + 2
     group = heads // len(sources[0].keys)
+    out = np.empty((len(queries), heads, value_dim), np.float32)
     jobs, shares, results, work = [], [], [], 0
     for seen in visible:
         own = queries[seen[0].queries]
@@ -104,7 +105,7 @@ def attend(
     run_together(run, min(threads, work // _WORK_PER_THREAD))
     for kind, share in shares:
         rotate_in_place(kind.format, kind.dim, share, back=True)
-    return all(compiled(merge)(*arguments) for arguments in results)
+    return out if all(compiled(merge)(*arguments) for arguments in results) else None
 
 
 def _in_basis(queries: Floats, keys: RowType) -> Floats:

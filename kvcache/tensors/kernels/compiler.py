@@ -1,6 +1,7 @@
 """Turn a function written in `simd` into a numba function, cached on disk.
 
-A kernel is compiled once for each set of compile-time arguments, when it is first called.
+A kernel is compiled once for each set of compile-time arguments, when it is first called. Its
+name has a digest of the source, so no upgrade can leave an older kernel in use.
 Importing this module does not import numba.
 """
 
@@ -8,7 +9,8 @@ import functools
 import hashlib
 import re
 from collections.abc import Callable, Hashable
-from pathlib import Path
+from importlib import resources
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 from kvcache.tensors.kernels import simd
@@ -29,29 +31,33 @@ def compiled(body: Body, *fixed: Hashable) -> Compiled:
     """
     import numba
 
+    from kvcache.tensors.kernels import disk_cache
+
     global _emit
     _emit = _emit or _intrinsic()
-    name = re.sub(r"\W+", "_", f"{body.__name__}{fixed}").strip("_")
-    key = f"{name} {_source_digest()}"
-    _bodies[key] = functools.partial(body, *fixed)
+    name = re.sub(r"\W+", "_", f"{body.__name__}{fixed}{_SOURCE_DIGEST}")
+    _bodies[name] = functools.partial(body, *fixed)
 
     def run(*arguments: Any) -> Any:
-        return _emit(key, arguments)
+        return _emit(name, arguments)
 
-    run.__qualname__ = name  # its own cache files, which no other kernel's compiler can race for
-    try:
-        kernel: Compiled = numba.njit(nogil=True, cache=True)(run)
-    except RuntimeError:  # no folder can be written, so each process compiles for itself
-        kernel = numba.njit(nogil=True)(run)
+    run.__qualname__ = name  # numba names the cache files after it
+    kernel: Compiled = numba.njit(nogil=True)(run)
+    disk_cache.enable(kernel)
     return kernel
 
 
-@functools.cache
 def _source_digest() -> str:
     """numba notices changes to this file only, but a kernel's code comes from two packages."""
-    package = Path(__file__).parent.parent
-    files = sorted([*package.glob("kernels/*.py"), *package.glob("formats/*.py")])
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+    tensors, digest = resources.files("kvcache.tensors"), hashlib.sha256()
+    for package in ("kernels", "formats"):
+        for file in sorted((tensors / package).iterdir(), key=attrgetter("name")):
+            digest.update(file.read_bytes() if file.name.endswith((".py", ".pyc")) else b"")
+    return digest.hexdigest()[:16]
+
+
+# Taken on import: after an upgrade, the files would no longer be the code that is running.
+_SOURCE_DIGEST = _source_digest()
 
 
 def _intrinsic() -> Any:
