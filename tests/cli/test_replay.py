@@ -48,6 +48,47 @@ def test_lines_of_token_ids(replay, form):
     assert totals(replay("\n".join(lines), "--json")[1]) == [(3, 9)]
 
 
+BAILIAN = [
+    {"chat_id": 1, "input_length": 10, "hash_ids": [0]},
+    {"chat_id": 2, "input_length": 50, "hash_ids": [1, 2, 3, 4]},
+    {"chat_id": 3, "input_length": 70, "hash_ids": [1, 2, 3, 5, 4]},
+]
+TURNS = [{"in": 130, "hash_ids": [1, 2]}, {"in": 200, "hash_ids": [1, 2, 3]}]
+CONVERSATION = {
+    "block_size": 64,
+    "requests": [TURNS[0], {"type": "subagent", "requests": TURNS[1:]}],
+}
+LOCAL = CONVERSATION | {"hash_id_scope": "local"}
+SESSION = {"sub_requests": [{"input_tok_ids": [1, 2, 3]}, {"input_tok_ids": [1, 2, 4]}]}
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda records: "\n".join(map(json.dumps, records)),
+        lambda records: "".join(map(json.dumps, records)),
+        lambda records: "\n".join(json.dumps(each, indent=2) for each in records),
+        json.dumps,
+        lambda records: json.dumps(records, indent=2),
+    ],
+    ids=["lines", "run together", "indented", "array", "indented array"],
+)
+@pytest.mark.parametrize(
+    ("records", "arguments", "expected"),
+    [
+        (BAILIAN, [], (48, 130)),
+        (BAILIAN, ["--block-size", 16], (48, 130)),
+        ([{"input_length": 25, "hash_ids": [1, 2, 3]}] * 2, ["--block-size", 10], (24, 50)),
+        ([LOCAL] * 2, [], (256, 660)),
+        ([CONVERSATION] * 2, [], (128 + 128 + 192, 660)),
+        ([SESSION, {"input_toks": 2, "input_tok_ids": [1, 9]}], [], (3, 8)),
+        ([[1, 2, 3], [1, 2, 4]], [], (2, 6)),
+    ],
+)
+def test_the_public_layouts_however_they_were_saved(replay, save, records, arguments, expected):
+    assert totals(replay(save(records), "--json", *arguments)[1]) == [expected]
+
+
 def test_standard_input(cli, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(gzip.compress(b"1 2\n1 2\n"))))
     assert totals(cli("replay", "-", "--json")[1]) == [(1, 4)]
@@ -72,6 +113,10 @@ def test_capacities_come_in_the_order_given(replay):
         (b"1 2\n\xff\n", [], "line 2"),
         (gzip.compress(MOONCAKE.encode(), mtime=0)[:-9], [], "not a whole gzip file"),
         ("\n", [], "has no requests"),
+        ("[[1, 2],\n[3]", [], "line 2: the JSON array is cut short"),
+        ('{"input_length": 40, "hash_ids": [1, 2]}', ["--block-size", 8], "need 5 hash_ids"),
+        (json.dumps(LOCAL), ["--block-size", 8], "says otherwise"),
+        ("1 2 3", ["--block-size", 8], "is for a trace of hash_ids"),
         (MOONCAKE, ["--capacity", 100], "less than one block"),
         (MOONCAKE, ["--checkpoints", 3], "need a --model"),
         (MOONCAKE, ["--plot", "hits.txt"], ".png"),

@@ -20,7 +20,6 @@ import pytest
 
 import kvcache as kv
 from tests.support import (
-    FULL,
     STATE,
     append,
     assert_cold,
@@ -30,14 +29,15 @@ from tests.support import (
     serve,
     snapshot,
     tokens,
-    window,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
 
 PACKAGE = str(Path(kv.__file__).parent)
-MODELS = {"full": [FULL], "window": [FULL, window(4)], "hybrid": [FULL, STATE]}
-SIZES = {"sequences": 3, "checkpoints": 3, "rewind": 2, "max_batch": 16, "block_size": 32}
+FULL, WINDOW = (kv.Attention(1, 32, window=size, rope=kv.Rope(dims=2)) for size in (None, 4))
+MODELS = {"full": [FULL], "window": [FULL, WINDOW], "hybrid": [FULL, STATE]}
+ERRORS = KeyboardInterrupt, MemoryError
+SIZES = {"sequences": 3, "checkpoints": 3, "rewind": 2, "max_batch": 16, "block_size": 8}
 STORED, CACHED, OWN, OTHER = (tokens(count, seed) for seed, count in enumerate((20, 20, 12, 6)))
 NEW = [7] * 16
 
@@ -127,6 +127,12 @@ CALLS = {
     "close": lambda s: s.cache.close,
     "reclaim": reclaiming,
     "recover": recovering,
+}
+# Calls that mostly run the lines of others. Only their own lines are swept.
+MADE_OF = {
+    "begin from the store": ["begin"],
+    "close": ["release", "clear"],
+    "reclaim": ["step", "write", "commit"],
 }
 CASES = [
     (model, call)
@@ -249,12 +255,25 @@ def survives(model, call, when, error):
         assert_sound(cache, folder, model)
 
 
-def sweep(model, call, error, most=None):
-    """Interrupt at each line of the call, at one of the times that it is run."""
-    random, lines = Random(f"{model} {call} {error}"), undisturbed(model, call)[0]
-    assert len(lines) > 20
-    for line in random.sample(sorted(lines), most or len(lines)):
-        when = random.choice(lines[line])
+def points(model, call):
+    """Each line of a call, with an exception and one of the times at which the line is run.
+
+    The models take turns with the exceptions, and a line that only one model runs gets both.
+    """
+    random, lines = Random(f"{model} {call}"), undisturbed(model, call)[0]
+    swept = {line for part in MADE_OF.get(call, ()) for line in undisturbed(model, part)[0]}
+    for line in sorted(lines.keys() - swept):
+        models = [
+            each for each, other in CASES if other == call and line in undisturbed(each, call)[0]
+        ]
+        turn = (models.index(model) + line[1]) % 2
+        for error in ERRORS if len(models) == 1 else [ERRORS[turn]]:
+            yield line, error, random.choice(lines[line])
+
+
+def sweep(model, call, chosen):
+    assert chosen
+    for line, error, when in chosen:
         faulthandler.dump_traceback_later(120, exit=True, file=sys.__stderr__)  # it has hung
         try:
             survives(model, call, when, error)
@@ -267,15 +286,13 @@ def sweep(model, call, error, most=None):
 
 @pytest.mark.parametrize(("model", "call"), CASES)
 def test_an_interruption_at_a_few_lines(model, call):
-    for error in (KeyboardInterrupt, MemoryError):
-        sweep(model, call, error, most=1)
+    sweep(model, call, Random(0).sample(list(points(model, call)), 2))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
 @pytest.mark.parametrize(("model", "call"), CASES)
-def test_an_interruption_at_every_line(model, call, error):
-    sweep(model, call, error)
+def test_an_interruption_at_every_line(model, call):
+    sweep(model, call, list(points(model, call)))
 
 
 def test_a_ctrl_c_inside_an_eviction_gives_no_other_prompts_rows(tmp_path):

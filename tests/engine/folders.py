@@ -16,6 +16,13 @@ CONFIG = {
     "tie_word_embeddings": True,
 }
 TURN = 256
+MESSAGE = "é <b> & 'c'"
+TEMPLATES = [  # each with what transformers makes of MESSAGE
+    ("{% if tools is not none or documents is not none %}tools{% else %}none{% endif %}", "none"),
+    ("{{ messages[0] | tojson }}", f'{{"role": "user", "content": "{MESSAGE}"}}'),
+    ("{{ [1] | tojson(indent=1) }}", "[\n 1\n]"),
+    ("a {% generation %}{{ messages[0].content }}{% endgeneration %}", f"a {MESSAGE}"),
+]
 
 
 def write_tokenizer(folder):

@@ -5,7 +5,7 @@ import pytest
 
 import kvcache as kv
 from kvcache import engine
-from tests.engine.folders import CONFIG, TURN, write_model
+from tests.engine.folders import CONFIG, MESSAGE, TEMPLATES, TURN, write_model
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -67,3 +67,19 @@ def test_a_users_words_never_become_special_tokens_or_template_code(tmp_path):
 def test_a_character_split_between_tokens_is_streamed_whole(tmp_path):
     tokenizer = engine.Tokenizer(write_model(tmp_path))
     assert list(tokenizer.stream(tokenizer.encode("a日b"))) == ["a", "日", "b", ""]
+
+
+def test_streaming_a_long_answer_never_decodes_it_whole(tmp_path, monkeypatch):
+    tokenizer, text = engine.Tokenizer(write_model(tmp_path)), "a日b " * 2000
+    decoded, decode = [], tokenizer.decode
+    monkeypatch.setattr(tokenizer, "decode", lambda ids: decoded.append(len(ids)) or decode(ids))
+    cut_in_a_character = [TURN, *tokenizer.encode(text + "日")[:-1]]
+    assert "".join(tokenizer.stream(cut_in_a_character)) == text + "\ufffd"
+    assert sum(decoded) < 10
+
+
+@pytest.mark.parametrize(("template", "text"), TEMPLATES)
+def test_a_chat_template_has_transformers_names_and_tags(tmp_path, template, text):
+    (write_model(tmp_path) / "chat_template.jinja").write_text(template)
+    tokenizer = engine.Tokenizer(tmp_path)
+    assert tokenizer.decode(tokenizer.chat(MESSAGE)) == text

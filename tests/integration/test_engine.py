@@ -7,7 +7,7 @@ import kvcache as kv
 from kvcache import engine
 from kvcache.cli import main
 from kvcache.cli.generate import DEFAULT_MODEL
-from tests.engine.folders import write_tokenizer
+from tests.engine.folders import MESSAGE, TEMPLATES, write_tokenizer
 
 pytestmark = pytest.mark.integration
 
@@ -82,3 +82,24 @@ def test_q8_0_gives_sensible_text_and_a_repeat_is_reused(capsys):
         first["tokens"],
         first["prompt_tokens"] - 1,
     )
+
+
+@pytest.mark.parametrize(("template", "text"), TEMPLATES)
+def test_the_expected_texts_of_chat_templates_are_those_of_transformers(template, text):
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    chat = [{"role": "user", "content": MESSAGE}]
+    assert tokenizer.apply_chat_template(chat, chat_template=template, tokenize=False) == text
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float8_e4m3fn", "float32", "float64"])
+def test_a_step_takes_torch_tensors_of_any_float_type(dtype):
+    import torch
+
+    cache = kv.Cache([kv.Attention(1, 32)], 8)
+    rows = (torch.arange(32.0).reshape(1, 1, 32) // 4).requires_grad_().to(getattr(torch, dtype))
+    with cache.step({(seq := cache.begin()): torch.tensor([5])}) as step:
+        step.write(0, rows, rows)
+        assert step.attend(0, rows).tolist() == rows.tolist()
+    assert seq.read(0)[0].tolist() == rows.tolist()

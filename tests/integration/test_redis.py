@@ -1,11 +1,19 @@
 import re
 import signal
+import traceback
 
+import numpy as np
 import pytest
 
 import kvcache as kv
 from kvcache.storage import redis as backend
 from tests.integration.servers import Server, cluster, free_port, wait_until
+from tests.storage.test_parts import (  # noqa: F401
+    GEMMA_2_9B,
+    small_parts,
+    test_entries_in_parts_give_what_whole_ones_do,
+    through_the_store,
+)
 from tests.storage.test_store import (  # noqa: F401 (they run here on the `store` below)
     new,
     once,
@@ -47,8 +55,9 @@ def test_keys_are_hashes_and_spread_over_every_node(store, nodes):
         assert all(re.fullmatch(b"kvcache:1:[0-9a-f]{64}", key) for key in keys)
 
 
-def test_version_1_entries_open(server):
-    for path in FOLDER.glob("store/v1/*"):
+@pytest.mark.parametrize("version", ["version_1", "version_2"])
+def test_the_entries_of_each_version_open(server, version):
+    for path in FOLDER.with_name(version).glob("store/v1/*"):
         server.client.set(f"kvcache:1:{path.name}", path.read_bytes())
     with kv.Cache(LAYERS, 4096, store=server.url, **SETTINGS) as cache:
         assert_whole(cache.begin(PROMPT, **IDENTITY), 269)
@@ -112,6 +121,44 @@ def test_a_server_that_is_out_of_memory_never_gives_a_wrong_hit(server, policy):
         server.client.config_set("maxmemory", 0)
         for seed in range(12):  # what was left of each is made whole again
             wait_until(lambda seed=seed: reused(seed) == 599)
+
+
+def test_a_window_model_of_real_size_hits_with_the_stores_defaults(server):
+    assert through_the_store(server.url, GEMMA_2_9B, 3400) < 450 << 20
+
+
+def test_a_full_server_is_a_miss_that_says_so_without_quoting_the_rows(server, caplog, monkeypatch):
+    monkeypatch.setattr("redis.client.Pipeline.annotate_exception", pytest.fail)  # it takes seconds
+    server.client.config_set("maxmemory", server.client.info()["used_memory"] + 1_000_000)
+    with new(server.url, [kv.Attention(8, 128)] * 32) as cache:  # pieces of 32 MiB
+        with cache.begin() as seq, cache.step({seq: tokens(256)}) as step:
+            for layer in range(32):
+                step.write(layer, *np.ones((2, 256, 8, 128)))
+        cache.flush()
+        cache.clear()
+        assert cache.begin(tokens(256)).reuse.length == 0
+    assert "Redis is out of memory" in caplog.text
+    assert len(caplog.text) < 2000
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "redis://127.0.0.1:{port}?password=HEAD@TAIL",
+        "redis://127.0.0.1:{port}?password=HEAD&TAIL=1",
+        "redis://127.0.0.1:{port}/0?password=HEAD#TAIL",
+        "redis://:HEAD@TAIL@127.0.0.1:{port}",
+        "redis://:HEAD/TAIL@127.0.0.1:{port}",
+        "redis://127.0.0.1:{port}?HEAD=TAIL@127.0.0.1",
+        "redis://127.0.0.1:{port}#HEAD@127.0.0.1",
+        "redix://127.0.0.1:{port}?password=HEAD@TAIL",
+    ],
+)
+def test_no_part_of_a_wrong_password_is_ever_shown(server, url):
+    server.client.config_set("requirepass", "right")
+    with pytest.raises(kv.InvalidInputError) as caught:
+        new(url.format(port=server.port))
+    assert not re.search("HEAD|TAIL", "".join(traceback.format_exception(caught.value)), re.I)
 
 
 def test_a_cluster_that_loses_a_node_costs_a_miss():

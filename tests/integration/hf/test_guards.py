@@ -1,6 +1,8 @@
 """What cannot be done exactly is refused, and a changed model reuses nothing stale."""
 
+import contextlib
 import copy
+import gc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -253,3 +255,57 @@ def test_a_large_batch_is_resent_whole_or_told_what_to_set():
                 generate(model, **padded(*(ids(20, seed) for seed in range(5))), max_new_tokens=3)
         with pytest.raises(kv.CacheFullError, match="sequences=10"):
             generate(model, ids(20), num_beams=10)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("family", ["jamba", "mamba", "falcon_mamba"])
+def test_a_model_that_drops_its_state_on_a_second_turn_is_refused(family, dtype):
+    import torch
+
+    layers = {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1}
+    model = tiny(family, **layers if family == "jamba" else {}).to(getattr(torch, dtype))
+    with pytest.raises(kv.UnsupportedError, match=r"several tokens.*ignores the recurrent state"):
+        kv.hf.attach(model).open()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("fault", [None, "outside the cache", "ignores the keys and values"])
+def test_a_changed_class_of_a_known_family_has_a_trial_too(fault, dtype):
+    import torch
+
+    stock = tiny("llama")
+
+    class Changed(type(stock)):
+        last = 0
+
+        def forward(self, input_ids=None, cache=None, **options):
+            out = super().forward(input_ids=input_ids, cache=cache, **options)
+            if fault == "outside the cache":
+                out.logits, self.last = out.logits + self.last / 500, int(input_ids[0, -1])
+            return out
+
+    model = Changed(stock.config).eval().to(getattr(torch, dtype))
+    for block in model.model.layers if fault == "ignores the keys and values" else ():
+        block.self_attn.o_proj.weight.data *= 0
+    with pytest.raises(kv.UnsupportedError, match=fault) if fault else contextlib.nullcontext():
+        kv.hf.attach(model).open()
+
+
+def test_open_attaches_until_close_with_or_without_a_reference():
+    model = tiny("llama")
+    stock, before = generate(model, ids(30)), dict(vars(model))
+    attached = kv.hf.attach(model, **F32)
+    assert attached.open() is attached.open()
+    attached.close()
+    attached.close()
+    assert vars(model) == before
+    cache = kv.hf.attach(model, **F32).open()
+    gc.collect()
+    for reused in (0, 29):
+        with reusing(cache, reused):
+            assert_alike(generate(model, ids(30)), stock)
+
+
+def test_an_attach_that_is_never_opened_warns():
+    with pytest.warns(UserWarning, match=r"did nothing; use `with .* open\(\)"):
+        kv.hf.attach(tiny("llama"))

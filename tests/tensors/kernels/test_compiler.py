@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -44,6 +45,75 @@ def test_a_first_process_compiles_what_it_uses_and_a_second_nothing(tmp_path):
     assert first.count("data saved") == 3  # the quantiser, the decode kernel and the merge
     assert second.count("data saved") == 0
     assert second.count("data loaded") == 3
+
+
+QUANTISE = """
+import kvcache as kv
+print(kv.quantize([1.0], "bf16").tobytes().hex())
+"""
+FULL_DISK = """
+import resource
+resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))  # room for an index, and not for code
+"""
+
+
+@pytest.fixture(scope="module")
+def warm_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("numba")
+    python("-c", QUANTISE, NUMBA_CACHE_DIR=str(folder))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("suffix", "damage"),
+    [
+        ("nbc", lambda data: b""),
+        pytest.param("nbi", lambda data: data[:40], marks=pytest.mark.slow),
+        pytest.param("nbc", lambda d: d[:900] + bytes(900) + d[1800:], marks=pytest.mark.slow),
+    ],
+    ids=["empty code", "short index", "changed code"],
+)
+def test_a_damaged_cache_costs_one_compilation(warm_folder, tmp_path, suffix, damage):
+    (file,) = shutil.copytree(warm_folder, tmp_path / "numba").rglob(f"*.{suffix}")
+    file.write_bytes(damage(file.read_bytes()))
+    environment = {"NUMBA_CACHE_DIR": str(tmp_path / "numba"), "NUMBA_DEBUG_CACHE": "1"}
+    logs = [python("-c", QUANTISE, **environment) for _ in range(2)]
+    assert [(log.count("data saved"), log[-5:]) for log in logs] == [(1, "803f\n"), (0, "803f\n")]
+
+
+@pytest.mark.parametrize("fault", ["full", pytest.param("read-only", marks=pytest.mark.slow)])
+def test_a_folder_that_cannot_be_written_costs_only_the_compilation(tmp_path, fault):
+    refusing = """
+import errno, os
+def refuse(*arguments, **options): raise OSError(errno.EROFS, "Read-only file system")
+os.makedirs = refuse
+"""
+    code = (FULL_DISK if fault == "full" else refusing) + QUANTISE
+    assert python("-c", code, NUMBA_CACHE_DIR=str(tmp_path)) == "803f\n"
+    assert not list(tmp_path.rglob("*.nbc"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("when", ["on a full disk", "under a running process"])
+def test_an_upgrade_never_leaves_the_old_kernel_in_use(tmp_path, when):
+    ignored = shutil.ignore_patterns("__pycache__")
+    package = shutil.copytree(ROOT / "kvcache", tmp_path / "kvcache", ignore=ignored)
+    upgrade = f"""
+import pathlib
+file = pathlib.Path({str(package / "tensors/formats/codec.py")!r})
+file.write_text(file.read_text().replace("return across(", "packed[0] = 7; return across("))
+"""
+
+    def run(code):
+        code = f"import sys; sys.path.insert(0, {str(tmp_path)!r})\n{code}"
+        return python("-Bc", code, NUMBA_CACHE_DIR=str(tmp_path / "numba"))
+
+    if when == "on a full disk":
+        assert run(QUANTISE + upgrade) == "803f\n"
+        assert run(FULL_DISK + QUANTISE) == "073f\n"
+    else:
+        assert run("import kvcache" + upgrade + QUANTISE) == "803f\n"
+    assert run(QUANTISE) == "073f\n"
 
 
 @pytest.mark.slow
