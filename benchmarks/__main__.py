@@ -13,6 +13,8 @@ from benchmarks import (
     attention,
     bookkeeping,
     codecs,
+    conversations,
+    crowds,
     prefixes,
     quality,
     soak,
@@ -36,9 +38,15 @@ BENCHMARKS = {
         ),
         *(attention.prefill, codecs.quantise, codecs.dequantise, prefixes.prefixes),
         *(bookkeeping.crowd, bookkeeping.index, bookkeeping.step, steps.batches, steps.tables),
-        *(startup.startup, soak.soak),
-        *(quality.quality, attach.attach, store.store),
-        *(traces.eviction, traces.traffic, traces.replay),
+        *(crowds.growth, startup.startup, soak.soak),
+        *(quality.quality, attach.attach, attach.cuts, store.store),
+        *(
+            conversations.conversations,
+            traces.checkpoints,
+            traces.eviction,
+            traces.traffic,
+            traces.replay,
+        ),
     )
 }
 PACKAGES = ("numpy", "numba", "llama-cpp-python", "torch", "transformers", "vllm")

@@ -5,6 +5,7 @@ import ctypes
 import gc
 import statistics
 import time
+import unittest.mock
 
 import numpy as np
 
@@ -120,3 +121,45 @@ def _memory(table, stock, ours):
     own -= resident()
     ratio = times(own / theirs)
     table.add("resident memory", "q8_0", describe(theirs), describe(own), ratio)
+
+
+def cuts():
+    torch, transformers = peer("torch"), peer("transformers")
+    table = Table(
+        "What checkpoints cost a prompt",
+        "The first token of a cold chat of 2,000 tokens through `attach`, on all cores. The models "
+        "have random weights, and 8 layers of the shapes of Qwen3.5-0.8B and Gemma 3 1B. The time "
+        "is set beside a cache with `checkpoints=0`, which cuts a prompt only at `max_batch` and "
+        "before its last token, in the median of 15 pairs of runs.",
+        ["model", "boundaries", "passes", "with no checkpoints", "time", "ratio"],
+    )
+    common = {"num_hidden_layers": 8, "vocab_size": 49_152, "head_dim": 256, "eos_token_id": 2}
+    sizes = "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads"
+    for name, kind, shape, own in (
+        ("hybrid", "qwen3_5_text", (1024, 3584, 8, 2), {"linear_num_value_heads": 16}),
+        ("window", "gemma3_text", (1152, 6912, 4, 1), {"sliding_window": 512}),
+    ):
+        config = transformers.AutoConfig.for_model(
+            kind, **common, **own, **dict(zip(sizes, shape, strict=True))
+        )
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+        twin, ids = copy.deepcopy(model), prompt(2000)
+        ids[0, [300, 900, 1400, 1800, 1994]] = 2  # the ends of five messages
+        with kv.hf.attach(model) as cache, kv.hf.attach(twin, checkpoints=0) as bare:
+            for boundaries, options in (("none", {"checkpoint_at": []}), ("found", {})):
+                pairs = [
+                    (_cold(model, cache, ids, options), _cold(twin, bare, ids, {}))
+                    for _ in range(16)
+                ][1:]
+                (_, passes), (_, fewest) = pairs[0]
+                seconds = statistics.median(ours for (ours, _), _ in pairs)
+                ratio = statistics.median(ours / plain for (ours, _), (plain, _) in pairs)
+                table.add(name, boundaries, passes, fewest, duration(seconds), times(ratio))
+    return table
+
+
+def _cold(model, cache, ids, options):
+    """The time to the first token, and the passes through the model."""
+    cache.clear()
+    with unittest.mock.patch.object(cache, "step", wraps=cache.step) as step:
+        return generate(model, ids, 1, **options)[0], step.call_count

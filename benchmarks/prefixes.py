@@ -7,10 +7,11 @@ import kvcache as kv
 from benchmarks.harness import Table, duration, in_turns, peer, times
 
 LENGTH, CAPACITY, BLOCK = 10_000, 200_000, 16
+FULL = kv.Attention(1, 8)
 
 
 def _ours():
-    cache = kv.Cache([kv.Attention(1, 8)], CAPACITY, block_size=BLOCK, tensors=False)
+    cache = kv.Cache([FULL], CAPACITY, block_size=BLOCK, tensors=False)
 
     def serve(prompt):
         with cache.begin(prompt) as seq:
@@ -22,19 +23,20 @@ def _ours():
 
 
 class Vllm:
-    """vLLM's manager for one full-attention group, driven as its scheduler drives it."""
+    """vLLM's manager with a group for each layer, driven as its scheduler drives it."""
 
-    def __init__(self, capacity):
+    def __init__(self, capacity, layers=(FULL,), block=BLOCK, retention=0):
         peer("vllm")
         from kvcache.conformance.adapters import vllm as v
 
-        groups = [v.group(0, kv.Attention(1, 8), BLOCK)]
+        groups = [v.group(number, layer, block) for number, layer in enumerate(layers)]
         config = v.interface.KVCacheConfig(
-            capacity // BLOCK + 1, [], groups, prefix_cache_retention_interval=0
+            capacity // block + 1, [], groups, prefix_cache_retention_interval=retention
         )
-        self._manager = v.core.KVCacheManager(config, 1 << 17, BLOCK, BLOCK)
+        self._manager = v.core.KVCacheManager(config, 1 << 17, block, block)
+        self._piece = max(block, 512)
         v.utils.init_none_hash(sha256 := v.hashing.get_hash_fn_by_name("sha256"))
-        hasher, names = v.utils.get_request_block_hasher(BLOCK, sha256), itertools.count()
+        hasher, names = v.utils.get_request_block_hasher(block, sha256), itertools.count()
         sampling = v.sampling.SamplingParams(max_tokens=1 << 16)
         self._request = lambda prompt: v.requests.Request(
             str(next(names)), prompt, sampling, None, block_hasher=hasher
@@ -54,6 +56,24 @@ class Vllm:
         self._manager.free(request)
         return hit
 
+    def converse(self, prompt, answer):
+        """A whole request. Steps end on block edges, where states can be cached."""
+        request, manager = self._request(prompt), self._manager
+        manager.new_step_starts()
+        blocks, hit, request.shared_prefix_boundary = manager.get_computed_blocks(request)
+        done, found, total = hit, (hit, blocks), len(prompt) + len(answer)
+        while done < total:
+            end = len(prompt) if done < len(prompt) else total
+            stop = min((done // self._piece + 1) * self._piece, end)
+            request.append_output_token_ids(
+                answer[request.num_tokens - len(prompt) : max(stop - len(prompt), 0)]
+            )
+            assert manager.allocate_slots(request, stop - done, *found) is not None
+            request.num_computed_tokens, done, found = stop, stop, ()
+            manager.new_step_starts()
+        manager.free(request)
+        return hit
+
     def decode(self, requests):
         self._manager.new_step_starts()
         for request in requests:
@@ -66,8 +86,8 @@ def prefixes() -> Table:
     table = Table(
         "A prompt's bookkeeping",
         "Hash, look up, allocate and free a Python list of 10,000 tokens, in a full pool of "
-        "200,000, beside vLLM's `KVCacheManager` with SHA-256. kvcache hashes only as far as the "
-        "last place where cached prompts part, so the third row is the one in which it hashes "
+        "200,000, beside vLLM's `KVCacheManager` with SHA-256. kvcache hashes only as far as a "
+        "place where cached prompts part, so the third row is the one in which it hashes "
         "nearly all.",
         ["prompt", "kvcache", "vLLM", "ratio"],
     )

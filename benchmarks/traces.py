@@ -30,6 +30,29 @@ def _hit_rates(trace, sizes):
     return {blocks: rates[3 * at : 3 * at + 3] for at, blocks in enumerate(sizes)}
 
 
+def _hybrid(folder):
+    (config := Path(folder, "config.json")).write_text('{"model_type": "qwen3_5_text"}')
+    return f"--model={config}"
+
+
+def checkpoints():
+    table = Table(
+        "Checkpoints on a public trace",
+        "The share of prompt tokens that a hybrid model reuses on the [Mooncake trace](#eviction), "
+        "with unlimited capacity, and the time of `kvcache replay` beside that with no `--model`.",
+        ["`--checkpoints`", "reused", "time", "beside no model"],
+    )
+    plain = [*REPLAY, _mooncake(), "--json"]
+    with tempfile.TemporaryDirectory() as folder:
+        for count in (8, 64, 256, 1024):
+            command = [*plain, _hybrid(folder), f"--checkpoints={count}"]
+            (run,) = json.loads(subprocess.check_output(command))["runs"]
+            rounds = [[_measured(each)[0] for each in (command, plain)] for _ in range(3)]
+            ours, without = map(statistics.median, zip(*rounds, strict=True))
+            table.add(count, f"{run['hit_rate']:.1%}", duration(ours), times(ours / without))
+    return table
+
+
 def eviction():
     table = Table(
         "Eviction",

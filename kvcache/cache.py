@@ -147,8 +147,7 @@ class Cache:
         one is taken only when a step ends exactly there.
         """
         checked = _checked_prompt(prompt, salt, adapter, media, positions)
-        hints = iter(checkpoint_at) if isinstance(checkpoint_at, Set) else checkpoint_at
-        due = inputs.ids("checkpoint_at", hints).tolist()
+        due = inputs.lengths("checkpoint_at", checkpoint_at)
         return self._gate.hand_out(self._new_sequence, Manager.begin, checked, due)
 
     def peek(

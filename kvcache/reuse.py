@@ -1,6 +1,6 @@
 """How much of a prompt was reused, and why not more."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 
@@ -29,12 +29,17 @@ class Reuse:
     from_store: int = 0
     """The part of `length` that memory alone would have missed."""
 
+    store_fault: str = field(default="", compare=False, repr=False)
+    """What went wrong with the store in this lookup or in a write since the last one."""
+
     def __str__(self) -> str:
         stored = f" ({self.from_store:,} from the store)" if self.from_store else ""
         reused = f"Reused {self.length:,} token{'s' * (self.length != 1)}{stored}"
         short = f"Reused {self.length:,} of the {self.matched:,} tokens that matched{stored}"
         if self.length < self.matched and self.reason in (Reason.COMPLETE, Reason.PARTIAL):
             return f"{short}: the sequence had computed the others before it caught up."
+        if self.store_fault and self.reason is not Reason.COMPLETE:
+            return f"{reused}. More may be stored, but the store failed ({self.store_fault})."
         remedy = f"lower checkpoint_interval, or pass checkpoint_at=[{self.matched}]"
         return {
             Reason.COMPLETE: f"{reused}: all but the last, which is computed for its logits.",

@@ -106,12 +106,12 @@ class Sequence:
     def shift(self, start: int, stop: int | None, delta: int) -> None:
         """Add `delta` to the positions from `start` up to `stop`, and rotate the keys to match."""
         delta = inputs.integer("delta", delta, -inputs.MAX_ID, inputs.MAX_ID)
-        self._move("shift", *_bounds(start, stop), lambda old: old + delta)
+        self._move(edits.shift, *_bounds(start, stop), delta)
 
     def divide(self, start: int, stop: int | None, divisor: int) -> None:
         """Floor-divide the positions from `start` up to `stop`, and rotate the keys to match."""
         divisor = inputs.integer("divisor", divisor, 1, inputs.MAX_ID)
-        self._move("divide", *_bounds(start, stop), lambda old: old // divisor)
+        self._move(edits.divide, *_bounds(start, stop), divisor)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write all that `Cache.load` needs to go on from here. The file appears whole or not."""
@@ -150,10 +150,10 @@ class Sequence:
         arrays = self._tensors.state(layer, self._state.index.tables).items()
         return MappingProxyType({name: read_only(array.copy()) for name, array in arrays})
 
-    def _move(self, call: str, start: int, stop: int | None, to: Callable[[Ints], Ints]) -> None:
+    def _move(self, edit: Callable[..., None], start: int, stop: int | None, by: int) -> None:
         if self._tensors.mode is TensorMode.EXTERNAL:
-            raise self._tensors.absent(call)
-        self._gate.change(edits.move, self._state, start, stop, to, self._tensors)
+            raise self._tensors.absent(edit.__name__)
+        self._gate.change(edit, self._state, start, stop, by, self._tensors)
 
     def _chunks(self, size: int) -> Iterator[Ints]:
         state, start = self._state, len(self)

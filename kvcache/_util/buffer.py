@@ -61,6 +61,18 @@ class Buffer:
         if len(self._store) > 4 * (self._end - self._first) + 64:
             self._move(self.values, spare=0)
 
+    def delete(self, start: int, stop: int) -> None:
+        """Take out `values[start:stop]`, by moving whichever side of it is shorter."""
+        values, count = self.values, stop - start
+        if not count:
+            return
+        if start < len(values) - stop:
+            values[count:stop] = values[:start]
+            self.keep(count, len(values))
+        else:
+            values[start:-count] = values[stop:]
+            self.keep(0, len(values) - count)
+
     def _grow(self, count: int) -> None:
         self._move(self.values, spare=count + (len(self) + count) // 2)
 

@@ -9,7 +9,7 @@ import math
 import operator
 import reprlib
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from numbers import Real
 from typing import Any, TypeAlias
 
@@ -88,6 +88,12 @@ def ids(name: str, values: Any) -> Ints:
             found = int(low if low < 0 else high)
             raise InvalidInputError(f"{name} must be from 0 to {MAX_ID:,}, but one is {found:,}")
     return given.astype(np.int64)
+
+
+def lengths(name: str, values: Any) -> list[int]:
+    """The distinct ones above 0, in order. They may come as a set."""
+    checked = ids(name, iter(values) if isinstance(values, Set) else values)
+    return sorted(set(checked.tolist()) - {0})
 
 
 def step_tokens(values: Any) -> IntList:

@@ -146,11 +146,10 @@ class PositionIndex:
         """Give up every cell."""
         self.truncate(self.start)
 
-    def rewrite(self, start: int, tokens: Ints, positions: Ints) -> None:
-        """Put other tokens and positions in the place of those from index `start` on."""
-        self.tokens.keep(0, start - self.start)
-        self.positions.keep(self.start, start)
-        self.record(tokens, positions)
+    def edit(self, start: int, stop: int, positions: "PositionRuns") -> None:
+        """Forget the tokens `start .. stop - 1`, and give those that are left new `positions`."""
+        self.tokens.delete(start - self.start, stop - self.start)
+        self.positions = positions
 
     def set_table(self, table: CellTable) -> None:
         """Use `table` for its pool from now on, and release the one before it."""
@@ -221,6 +220,27 @@ class PositionRuns:
             self._last_run = self._runs[-1]
         self.stop += len(positions)
         self.last = positions.item(-1)
+
+    def extend_from(self, other: "PositionRuns", start: int, stop: int, delta: int = 0) -> None:
+        """`extend` by the positions of another's tokens `start .. stop - 1`, plus `delta`. O(r)."""
+        if start >= stop:
+            return
+        runs = other._runs[other._run_of(start) : other._run_of(stop - 1) + 1]
+        edges = [start, *(run.start for run in runs[1:]), stop]
+        for run, low, high in zip(runs, edges, edges[1:], strict=False):
+            position = run.position + (low - run.start) * run.stride + delta
+            stride = run.stride if high - low > 1 else position - self.last
+            if not stride == self._last_run.stride == position - self.last:
+                self._last_run = Run(position, self.stop, stride)
+                self._runs.add(self._last_run)
+            self.stop += high - low
+            self.last = position + (high - low - 1) * run.stride
+
+    def before(self, stop: int) -> "PositionRuns":
+        """A copy, without the tokens from index `stop` on."""
+        twin = self.copy()
+        twin.keep(self.start, stop)
+        return twin
 
     def keep(self, start: int, stop: int) -> None:
         """Keep the tokens `start .. stop - 1`, which must be present."""

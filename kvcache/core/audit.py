@@ -15,10 +15,15 @@ def check(manager: Manager) -> None:
     tree, checkpoints = manager.prefixes.tree, manager.prefixes.checkpoints
     in_tree = tree.check()
     checkpoints.check()
-    hanging = sum(len(node.checkpoints) for node in tree.nodes())
-    audit(hanging == len(checkpoints.kept), "every checkpoint in the tree is counted")
     pins = [sequence.pin for sequence in manager.live if sequence.pin]
-    audit(len(pins) == checkpoints.pinned, "every pin is counted")
+    audit(len(pins) == manager.prefixes.pins, "every pin is counted")
+    holders = [
+        cursor.find() == (node, length)
+        for node in tree.root.subtree()
+        for length, cursors in node.holders.items()
+        for cursor in cursors
+    ]
+    audit(holders == [True] * (len(manager.live) + len(pins)), "the tree knows its holders")
     for sequence in manager.live:
         _check_sequence(manager, sequence)
     for pool in manager.pools:
@@ -50,7 +55,7 @@ def _check_sequence(manager: Manager, sequence: SequenceState) -> None:
     audit(not own.lacking(manager.pools, length), "a live sequence can go on")
     if pin := sequence.pin:
         audit(pin.length <= length, "a pin is within its sequence")
-        search = manager.rewind_search(sequence)
+        search = manager.rewind_search(sequence, pin.length)
         audit(not search.lacking(manager.pools, pin.length), "a pinned length can be resumed")
     tree, published = manager.prefixes.tree, sequence.cursor.length
     audit(
@@ -71,7 +76,7 @@ def _check_holders_agree(manager: Manager, pool: Pool) -> None:
             positions.append(index.positions.between(table.start, table.stop))
     audit(_one_each(cells, positions), "cells have their positions")
     if pool is manager.prefixes.full:
-        for node in manager.prefixes.tree.nodes():
+        for node in manager.prefixes.tree.root.subtree():
             cells.append(node.cells.values)
             tokens.append(node.tokens.values)
     audit(_one_each(cells, tokens), "cells have their tokens")

@@ -30,11 +30,12 @@ class MovePlan:
     They end up in `destinations`: the same cell, or a copy if anyone else holds the original.
     """
 
-    def __init__(self, pool: Pool, spans: list[Span], deltas: Ints) -> None:
-        """`spans` are one sequence's, and may overlap. `deltas` has one for each of its tokens."""
+    def __init__(self, pool: Pool, spans: list[Span], old: PositionRuns, new: PositionRuns) -> None:
+        """`spans` may overlap. They are one sequence's, whose positions go from `old` to `new`."""
         self.pool = pool
         held = np.concatenate([span.cells for span in spans])
-        by = np.concatenate([deltas[span.start : span.stop] for span in spans])
+        ranges = [(span.start, span.stop) for span in spans]
+        by = np.concatenate([new.between(*each) - old.between(*each) for each in ranges])
         self.cells, first, own = np.unique(held[by != 0], return_index=True, return_counts=True)
         self.deltas = by[by != 0][first]
         self.shared = pool.refs.live[self.cells] > own  # with another live sequence
@@ -91,7 +92,9 @@ def remove(manager: Manager, sequence: SequenceState, start: int, stop: int | No
         manager.truncate(sequence, low)
         sequence.note_edit(low)
         return
-    positions = np.delete(sequence.index.positions.between(0, sequence.length), slice(low, high))
+    old = sequence.index.positions
+    positions = old.before(low)
+    positions.extend_from(old, high, old.stop)
     ends = [
         _End(
             length - (min(max(length, low), high) - low),
@@ -103,28 +106,54 @@ def remove(manager: Manager, sequence: SequenceState, start: int, stop: int | No
     _install(manager, sequence, low, high, positions, ends)
 
 
-def move(
+def shift(
     manager: Manager,
     sequence: SequenceState,
     start: int,
     stop: int | None,
-    to: Callable[[Ints], Ints],
+    delta: int,
     mover: Mover,
 ) -> None:
-    """Give the tokens at the positions from `start` up to `stop` the positions `to(old ones)`."""
+    """Add `delta` to the positions from `start` up to `stop`."""
     low, high = _indices(manager, sequence, start, stop)
-    old = sequence.index.positions.between(0, sequence.length)
-    positions = np.concatenate([old[:low], to(old[low:high]), old[high:]])
-    changed = np.flatnonzero(positions != old)
-    if not len(changed):
-        return
-    _require_order(positions, changed)
+    if low < high and delta:
+        old = sequence.index.positions
+        _require_order(old, low, high, old.at(low) + delta, old.at(high - 1) + delta)
+        positions = old.before(low)
+        positions.extend_from(old, low, high, delta)
+        _move(manager, sequence, low, positions, mover)
+
+
+def divide(
+    manager: Manager,
+    sequence: SequenceState,
+    start: int,
+    stop: int | None,
+    divisor: int,
+    mover: Mover,
+) -> None:
+    """Floor-divide the positions from `start` up to `stop`."""
+    low, high = _indices(manager, sequence, start, stop)
+    old = sequence.index.positions
+    low = max(low, old.search(1))  # position 0 stays as it is
+    if low < high and divisor > 1:
+        _require_order(old, low, high, old.at(low) // divisor, old.at(high - 1) // divisor)
+        positions = old.before(low)
+        positions.extend(old.between(low, high) // divisor)
+        _move(manager, sequence, low, positions, mover)
+
+
+def _move(
+    manager: Manager, sequence: SequenceState, first: int, positions: PositionRuns, mover: Mover
+) -> None:
+    """`positions` are the new ones, up to the last token that moves. `first` is the first such."""
+    old, ends = sequence.index.positions, _ends(sequence)
+    positions.extend_from(old, positions.stop, old.stop)
     _require_rope(mover.layers)
-    first, ends = changed.item(0), _ends(sequence)
     _require_rows(manager, sequence, first, positions, ends)
     plans = {
         pool.refs: MovePlan(
-            pool, [end.spans[pool.refs] for end in ends if pool.refs in end.spans], positions - old
+            pool, [end.spans[pool.refs] for end in ends if pool.refs in end.spans], old, positions
         )
         for pool in manager.pools
     }
@@ -178,19 +207,21 @@ def _ends(sequence: SequenceState) -> list[_End]:
     ]
 
 
-def _require_order(positions: Ints, changed: Ints) -> None:
-    for position in (positions[changed].min(), positions[changed].max()):
+def _require_order(old: PositionRuns, low: int, high: int, first: int, last: int) -> None:
+    """The tokens `low .. high - 1` are to have positions from `first` to `last`."""
+    for position in (first, last):
         if not 0 <= position <= MAX_ID:
             raise InvalidInputError(
                 f"the edit would move a token to position {position:,}, outside 0 to {MAX_ID:,}"
             )
-    falling = np.flatnonzero(np.diff(positions) < 0)
-    if len(falling):
-        before, after = positions[falling[0] : falling[0] + 2]
-        raise InvalidInputError(
-            f"the edit would reorder tokens, with position {before:,} before {after:,}; "
-            "remove or move the tokens in the way first"
-        )
+    below = old.at(low - 1) if low else first
+    above = old.at(high) if high < old.stop else last
+    for before, after in ((below, first), (last, above)):
+        if before > after:
+            raise InvalidInputError(
+                f"the edit would reorder tokens, with position {before:,} before {after:,}; "
+                "remove or move the tokens in the way first"
+            )
 
 
 def _require_rope(layers: tuple[Layer, ...]) -> None:
@@ -210,14 +241,13 @@ def _require_rope(layers: tuple[Layer, ...]) -> None:
 
 
 def _require_rows(
-    manager: Manager, sequence: SequenceState, first: int, positions: Ints, ends: list[_End]
+    manager: Manager, sequence: SequenceState, first: int, runs: PositionRuns, ends: list[_End]
 ) -> None:
     """An edit may bring evicted tokens back into view, of the next token or of the pinned one."""
-    runs = PositionRuns(positions)
     for (length, spans), where in zip(ends, ("", " at the pinned checkpoint"), strict=False):
         pools = [pool for pool in manager.pools if pool.refs in spans]
         if lacking := ResumeSearch(runs, [ResumeSource(length, spans)]).lacking(pools, length):
-            nearest = manager.rewind_search(sequence).greatest(manager.pools, first)
+            nearest = manager.rewind_search(sequence, first).greatest(manager.pools, first)
             raise RewindError(
                 f"cannot make this edit: {what_is_missing(lacking)}{where} after it. "
                 f"Raise rewind, or truncate to {nearest:,} tokens and step again",
@@ -230,7 +260,7 @@ def _install(
     sequence: SequenceState,
     first: int,
     rest: int,
-    positions: Ints,
+    positions: PositionRuns,
     ends: list[_End],
 ) -> None:
     """Make the edit. The tokens from index `rest` on come to stand from index `first` on."""
@@ -242,6 +272,6 @@ def _install(
         sequence.index.set_table(table)
     for pin in pins:
         sequence.set_pin(pin)
-    sequence.index.rewrite(first, sequence.index.tokens.values[rest:].copy(), positions[first:])
+    sequence.index.edit(first, rest, positions)
     sequence.note_edit(first)
     manager.prefixes.move_cursor(sequence, sequence.cursor, first)

@@ -13,6 +13,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar, TypeVarTuple
 
 from kvcache.core.manager import Manager, StepIsOpenError
@@ -33,8 +34,7 @@ class Gate:
         self._manager = manager
         self._lock: Any = threading.RLock()
         self._unfinished: tuple[object, ...] | None = None  # the arguments of a change under way
-        # The dead weak references to sequences that were live, so that none is looked for in vain.
-        self._dropped: list[object] = []
+        self._dropped: list[SequenceState] = []  # those that lost their handle while they were live
         _GATES.add(self)
 
     def read(
@@ -98,8 +98,8 @@ class Gate:
         if wrap:
             self._unfinished = (*arguments, result)
             made, result = result, wrap(result)
-            watched = isinstance(made, SequenceState)
-            made.handle = weakref.ref(result, self._dropped.append if watched else None)
+            note = partial(_note, self._dropped, made) if isinstance(made, SequenceState) else None
+            made.handle = weakref.ref(result, note)
         manager.prefixes.stay_bounded()
         self._unfinished = None
         return result
@@ -131,7 +131,7 @@ class Gate:
         if not self._dropped:
             return False
         manager, count = self._manager, len(self._dropped)
-        dropped = [each for each in manager.live if each.handle and each.handle() is None]
+        dropped = [each for each in self._dropped[:count] if manager.is_live(each)]
         idle = [each for each in dropped if not manager.is_stepping(each)]
         for sequence in idle:
             self._change(manager, None, Manager.release, (sequence, False))
@@ -140,6 +140,10 @@ class Gate:
         if idle:
             _warn(f"released {len(idle):,} dropped sequence(s) for room; use `with cache.begin()`")
         return bool(idle)
+
+
+def _note(dropped: list[SequenceState], sequence: SequenceState, _: object) -> None:
+    dropped.append(sequence)
 
 
 def _warn(message: str) -> None:

@@ -27,7 +27,7 @@ from kvcache.core.sequence_state import Prompt, SequenceState
 from kvcache.core.settings import Settings
 from kvcache.errors import InvalidInputError, RewindError
 from kvcache.prefix.checkpoints import Schedule
-from kvcache.prefix.tree import PrefixCursor
+from kvcache.prefix.node import PrefixCursor
 from kvcache.reuse import Reason, Reuse
 from kvcache.stats import PoolStats, Stats
 
@@ -38,10 +38,12 @@ class Store(Protocol):
     @property
     def errors(self) -> int: ...
 
-    def fetch(self, prefixes: PrefixCache, sequence: SequenceState, cursor: PrefixCursor) -> int:
+    def fetch(
+        self, prefixes: PrefixCache, sequence: SequenceState, cursor: PrefixCursor
+    ) -> tuple[int, str]:
         """Cache what the store adds to a prompt that matches memory as far as `cursor`.
 
-        Return how far the prompt matched, if that is further than could be cached.
+        Return how far the prompt matched, if that is further than could be cached, and any fault.
         """
 
     def keep(self, prefixes: PrefixCache, sequence: SequenceState) -> None:
@@ -78,16 +80,20 @@ class Manager:
         """A new sequence, at the longest prefix of its prompt that every pool can resume."""
         sequence = self._new_sequence(prompt)
         in_memory = match = self._match(sequence)
-        stored = 0
+        stored, fault = 0, ""
         if self._store and match.length < sequence.reusable_length:
-            stored = self._store.fetch(self.prefixes, sequence, match.cursor)
+            stored, fault = self._store.fetch(self.prefixes, sequence, match.cursor)
             match = self._match(sequence)
         from_store = max(match.length - in_memory.length, 0)
         sequence.reuse = self._reuse(sequence, match, stored, from_store)
-        # A resend of this prompt would resume just before its last token.
-        self.schedule_checkpoints(sequence, [sequence.reusable_length, *checkpoint_at])
-        self._resume(sequence, match)
+        if fault:
+            sequence.reuse = replace(sequence.reuse, store_fault=fault)
         self.admit(sequence)
+        if self.prefixes.takes_checkpoints:
+            forecast, resend = self.prefixes.forecast, sequence.reusable_length
+            sequence.turn = forecast.begin(sequence.chain, match.cursor, resend, checkpoint_at)
+            self.schedule_checkpoints(sequence, [*checkpoint_at, *forecast.lengths(sequence.turn)])
+        self._resume(sequence, match)
         self._prompt_tokens += sequence.prompt_length
         self._store_tokens += from_store
         return sequence
@@ -108,6 +114,7 @@ class Manager:
         gained = max(match.length - sequence.length, 0)
         reuse = self._reuse(sequence, match, from_store=before.from_store)
         sequence.reuse = replace(reuse, length=before.length + gained)
+        self.prefixes.forecast.catch_up(sequence.turn, reuse.matched)
         self._resume(sequence, match)
         sequence.revision += bool(gained)
         if sequence.is_fork:  # `begin` never counted its prompt
@@ -122,6 +129,7 @@ class Manager:
         """Make a sequence live. It must have a table in every pool."""
         sequence.name = next(self._names)
         self.live[sequence] = None
+        self.prefixes.admit(sequence)
         return sequence
 
     def schedule_checkpoints(self, sequence: SequenceState, lengths: Iterable[int]) -> None:
@@ -137,8 +145,9 @@ class Manager:
         self.require_open()
         if self.plan:
             raise StepIsOpenError("another step is open; commit or abort it first")
-        for sequence in batch.keys() - self.live.keys():
-            self.require_live(sequence)
+        if not batch.keys() <= self.live.keys():
+            for sequence in batch:
+                self.require_live(sequence)
         return StepPlan(self.pools, batch)
 
     def fits(self, batch: Mapping[SequenceState, int]) -> bool:
@@ -160,7 +169,7 @@ class Manager:
         for sequence in plan.sequences:
             prefixes.publish(sequence)
             if prefixes.takes_checkpoints and sequence.schedule.is_due(sequence.length):
-                prefixes.keep_checkpoint(sequence, sequence.schedule.rank(sequence.length))
+                prefixes.keep_checkpoint(sequence)
         self.plan = None
 
     def abort_step(self, plan: StepPlan | None) -> None:
@@ -181,7 +190,7 @@ class Manager:
         own = ResumeSource(sequence.length, sequence.index.tables)
         search = ResumeSearch(sequence.index.positions, [own])
         if search.lacking(self.pools, length):
-            search = self.rewind_search(sequence)
+            search = self.rewind_search(sequence, length)
             if lacking := search.lacking(self.pools, length):
                 nearest = search.greatest(self.pools, length - 1)
                 raise RewindError(
@@ -192,16 +201,16 @@ class Manager:
                 )
             self._share_cells(sequence, search, length)
         if sequence.pin and sequence.pin.length > length:
-            self.prefixes.unpin(sequence, rank=0)
+            self.prefixes.unpin(sequence, keep=True)
         self.prefixes.rewind(sequence, length)
         sequence.cut(length)
 
-    def rewind_search(self, sequence: SequenceState) -> ResumeSearch:
-        """A search of all that a sequence could go back to: its own cells first."""
+    def rewind_search(self, sequence: SequenceState, most: int) -> ResumeSearch:
+        """A search of what a sequence could go back to, up to `most` tokens. Its own is first."""
         own = [ResumeSource(sequence.length, sequence.index.tables)]
         if sequence.pin:
             own.append(ResumeSource(sequence.length, sequence.pin.tables))
-        others = self.prefixes.window_and_state_sources(sequence.cursor)
+        others = self.prefixes.window_and_state_sources(sequence.cursor.back_to(most))
         return ResumeSearch(sequence.index.positions, [*own, *others])
 
     def release(self, sequence: SequenceState, keep: bool, abort_step: bool = False) -> None:
@@ -271,7 +280,7 @@ class Manager:
             prompt_tokens=self._prompt_tokens,
             reused_tokens=self._reused_tokens,
             evictions=self.prefixes.evictions,
-            checkpoints=len(checkpoints.kept) + checkpoints.pinned,
+            checkpoints=len(checkpoints.kept) + self.prefixes.pins,
             checkpoint_evictions=checkpoints.evictions,
             pools=pools,
             store_tokens=self._store_tokens,
@@ -325,8 +334,7 @@ class Manager:
             self._reused_tokens += match.length - sequence.length
             sequence.length = match.length
             self.prefixes.move_cursor(sequence, match.cursor, match.length)
-            if match.length in sequence.schedule.lengths:  # no step will end here, so take it now
-                self.prefixes.keep_checkpoint(sequence)
+            self.prefixes.keep_checkpoint(sequence)  # what served this prompt may serve another
 
     def _share_cells(self, sequence: SequenceState, search: ResumeSearch, length: int) -> None:
         """Share the cells that are needed to resume at `length`. Every pool must have them."""
@@ -335,5 +343,3 @@ class Manager:
             assert source
             if source.cells is not sequence.index.tables:
                 sequence.index.set_table(table_from(source, pool.refs, length))
-            if source.checkpoint:
-                self.prefixes.checkpoints.touch(source.checkpoint)

@@ -18,7 +18,6 @@ from kvcache.cells.index import PositionRuns
 from kvcache.cells.refs import CellRefs
 from kvcache.cells.table import CellTable, Span
 from kvcache.core.pools import Pool
-from kvcache.prefix.checkpoints import Checkpoint
 from kvcache.stats import PoolKind
 
 
@@ -27,7 +26,6 @@ class ResumeSource(NamedTuple):
 
     shared: int
     cells: Mapping[CellRefs, Span | CellTable]
-    checkpoint: Checkpoint | None = None
 
 
 NO_CELLS = ResumeSource(0, {})

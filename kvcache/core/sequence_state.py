@@ -12,7 +12,8 @@ from kvcache.core.pools import Visibility
 from kvcache.errors import InvalidInputError
 from kvcache.prefix.chain import HashChain, Media, marks_for
 from kvcache.prefix.checkpoints import Schedule
-from kvcache.prefix.tree import PrefixCursor
+from kvcache.prefix.forecast import Turn
+from kvcache.prefix.node import PrefixCursor
 from kvcache.reuse import Reason, Reuse
 
 _NO_REUSE = Reuse(0, 0, Reason.COLD)
@@ -64,12 +65,15 @@ class SequenceState:
     """
     media: tuple[Media, ...] = ()
     schedule: Schedule = field(default_factory=Schedule)
+    turn: Turn = field(default_factory=Turn)
+    """Its bets on which checkpoints later prompts will ask for."""
     length: int = 0
     reuse: Reuse = _NO_REUSE
     edited: int | None = None
     """The index of the first edited token. From there on, rows are not a cold run's."""
     pin: Pin | None = None
     is_fork: bool = False
+    rewinds: int = 0
     handle: weakref.ref[object] | None = None
     """The caller's `Sequence`, while this one is live."""
     interrupted: bool = False
@@ -95,6 +99,8 @@ class SequenceState:
             self,
             index=index,
             chain=self.chain.fork(index.tokens),
+            cursor=self.cursor.copy(),
+            turn=self.turn.fork(),
             pin=None,
             is_fork=True,
             handle=None,

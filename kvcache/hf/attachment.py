@@ -9,6 +9,7 @@ from typing import Any, NoReturn, Self
 
 import torch
 
+from kvcache._util import inputs
 from kvcache.cache import Cache
 from kvcache.core.settings import Settings
 from kvcache.errors import InvalidInputError, UnsupportedError
@@ -76,6 +77,8 @@ class Attachment:
     def _generate(self, *arguments: Any, **options: Any) -> Any:
         if options.get("cache_implementation") == "paged":
             raise _other_cache("cache_implementation='paged'")
+        if (due := options.pop("checkpoint_at", None)) is not None:
+            due = inputs.lengths("checkpoint_at", due)
         with self._turn:
             if (given := self._given_batch(options)) is not None:
                 ids = arguments[0] if arguments else options.get("input_ids", options.get("inputs"))
@@ -85,11 +88,13 @@ class Attachment:
             if not self._generating:
                 self._park_all_but([])
             outer = self._live.copy()  # a model may draft for itself
+            outer_due, self._passes.checkpoint_at = self._passes.checkpoint_at, due
             self._generating += 1
             try:
                 return self._stock_generate(*arguments, **options)
             finally:
                 self._generating -= 1
+                self._passes.checkpoint_at = outer_due
                 self._park_all_but(outer)
 
     def _prepare_cache(self, config: Any, model_kwargs: dict[str, Any], *more: Any) -> None:

@@ -64,11 +64,10 @@ class Batch(transformers.Cache):  # type: ignore[misc]
         self.drafting = False
 
     def park(self) -> None:
-        """Release the sequences. An answer gets a checkpoint unless that would cost a prompt's."""
+        """Release the sequences. One answer to each prompt gets a checkpoint."""
         unseen = {row.prompt for row in self.rows}
-        roomy = len(unseen) <= self.limits.prompts
         for row in self.rows:
-            row.release(keep=roomy and row.prompt in unseen)
+            row.release(keep=row.prompt in unseen)
             unseen.discard(row.prompt)
 
     # What transformers calls

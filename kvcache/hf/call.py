@@ -21,6 +21,7 @@ _REASONS = {
     "inputs_embeds": f"embeddings: {_UNNAMED}",
     "pixel_values": f"images: {_UNNAMED}",
     "mm_encoder_outputs": f"images, video or audio: {_UNNAMED}",
+    "checkpoint_at": "only generate() takes it",
     "output_attentions": "attention weights are never formed",
 }
 

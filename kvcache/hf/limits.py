@@ -19,8 +19,6 @@ class Limits:
     """Whether any layer looks back at earlier tokens, and so at their padding."""
     rewind: float
     """How far back every layer can go."""
-    prompts: float
-    """How many prompts have room for a checkpoint after their answer, beside their own."""
     longest: float
     """Up to which length a key does not depend on how long the text is."""
 
@@ -34,7 +32,6 @@ def limits(config: Any, layers: tuple[Layer, ...], settings: Settings) -> Limits
         all_full=not (recurrent or windows),
         attends=any(isinstance(layer, Attention) for layer in layers),
         rewind=0 if recurrent else settings.rewind if bounded else math.inf,
-        prompts=settings.checkpoints / 2 if bounded and settings.store is None else math.inf,
         longest=_steady_length(config),
     )
 

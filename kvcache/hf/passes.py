@@ -19,6 +19,7 @@ import transformers
 from kvcache.cache import Cache
 from kvcache.errors import CacheFullError
 from kvcache.hf.batch import Batch, Row
+from kvcache.hf.boundaries import boundaries, end_tokens
 from kvcache.hf.layer_view import IMPLEMENTATION, LayerView, UnevenRows, current
 from kvcache.sequence import Sequence
 
@@ -38,6 +39,8 @@ class Passes:
         self._mixes_lengths = True
         self.dtype = model.dtype
         self.output_type: Any = None
+        self.checkpoint_at: list[int] | None = None
+        """The caller's own boundaries, for the length of one `generate`."""
 
     def run(self, batch: Batch, wanted: dict[Row, int], hidden: bool) -> dict[Row, list[Outputs]]:
         """Compute each row to its end, and give the outputs of its last `wanted` tokens."""
@@ -72,7 +75,14 @@ class Passes:
                 row.seq, row.prompt = _seq(twin).fork(), twin.prompt
                 return
         prompt, salt = row.tokens[: start + 1], row.origin or None
-        row.seq, row.prompt = self._cache.begin(prompt, salt=salt, adapter=batch.adapter), object()
+        due = self.checkpoint_at
+        if due is None and not batch.limits.all_full:
+            matched = self._cache.peek(prompt, salt=salt, adapter=batch.adapter).matched
+            due = boundaries(prompt, end_tokens(self._model), matched)
+        row.seq = self._cache.begin(
+            prompt, salt=salt, adapter=batch.adapter, checkpoint_at=due or ()
+        )
+        row.prompt = object()
         _log.info("%s", row.seq.reuse)
         while len(row.seq) < start:
             self._step([row], len(next(row.seq.chunks(batch.limits.piece))))

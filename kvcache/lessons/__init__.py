@@ -15,7 +15,10 @@ from typing import Any, NamedTuple
 
 import kvcache as kv
 
-TOPICS = ("cells", "forking", "shifting", "windows", "state", "hashes", "quantisation", "pages")
+TOPICS = (
+    *("cells", "forking", "shifting", "windows", "state", "checkpoints"),
+    *("hashes", "quantisation", "pages"),
+)
 
 
 class Passage(NamedTuple):

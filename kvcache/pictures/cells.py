@@ -11,7 +11,7 @@ from kvcache.core.manager import Manager
 from kvcache.core.pools import Pool, Visibility
 from kvcache.pictures.canvas import Ink, Line, Shade, grid, words
 from kvcache.prefix.chain import stride_in
-from kvcache.prefix.tree import PrefixCursor
+from kvcache.prefix.node import PrefixCursor
 from kvcache.stats import PoolKind
 
 _MOST_CELLS = 48  # one by one; more are drawn as stretches
@@ -109,7 +109,7 @@ def _contents(manager: Manager, pool: Pool) -> dict[int, tuple[int, int]]:
 
     prefixes = manager.prefixes
     if pool is prefixes.full:
-        for node in prefixes.tree.nodes():
+        for node in prefixes.tree.root.subtree():
             note(Span(node.start, node.cells.values), *_prefix(PrefixCursor(node, node.stop)))
     else:
         for checkpoint in prefixes.checkpoints.kept:

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from kvcache.core.manager import Manager
 from kvcache.pictures.canvas import WIDTH, Ink, Line, Shade, words
 from kvcache.pictures.cells import pool_name
-from kvcache.prefix.checkpoints import TOP_RANK
-from kvcache.prefix.tree import Node
+from kvcache.prefix.node import Node
 from kvcache.stats import PoolKind
 
 _MOST_LINES = 24
@@ -15,8 +14,8 @@ _DEEPEST = 8
 
 
 def checkpoints(manager: Manager) -> Iterator[Line]:
-    books = manager.prefixes.checkpoints
-    found = [(c.length, "periodic" if c.rank < TOP_RANK else "kept", c.spans) for c in books.kept]
+    kept = manager.prefixes.checkpoints.kept
+    found = [(c.length, "periodic" if c.is_periodic else "kept", c.spans) for c in kept]
     for sequence in manager.live:
         if pin := sequence.pin:
             spans = {refs: table.span() for refs, table in pin.tables.items()}
@@ -24,7 +23,7 @@ def checkpoints(manager: Manager) -> Iterator[Line]:
     if manager.pools == [manager.prefixes.full]:
         yield from words("Checkpoints: full attention needs none")
         return
-    yield from words(f"Checkpoints: {len(found):,} of {books.limit:,}")
+    yield from words(f"Checkpoints: {len(found):,} ({manager.settings.checkpoints:,} always fit)")
     for length, kind, spans in sorted(found, key=lambda each: each[0])[:_MOST_LINES]:
         held = [
             f"state in slot {span.cells[0]:,}"
@@ -51,7 +50,7 @@ def tree(manager: Manager) -> Iterator[Line]:
         if not stack:
             return
         node, lead, is_last = stack.pop()
-        notes = [*(f"checkpoint at {n:,}" for n in sorted(node.checkpoints)), *ends[node]]
+        notes = [*(f"checkpoint at {c.length:,}" for c in node.checkpoints), *ends[node]]
         notes[:0] = ["marked"] * any(context for _, context in node.marks)
         head = f"{lead}{'`-' if is_last else '|-'} {node.start:,}-{node.stop - 1:,}:"
         tokens = _tokens(node)

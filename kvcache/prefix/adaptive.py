@@ -1,10 +1,11 @@
 """Eviction that learns which prefixes come back, and when.
 
-Each request leaves a few *probes*: digests along its prefix, which outlive its cells. A later
+Each request leaves a few *probes*: fingerprints along its prefix, which outlive its cells. A later
 request that has one of them is a return, whether or not it was a hit. So the cache learns the time
 to reuse of each kind of prefix, and evicts the leaf that promises the fewest hits for its room.
 """
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ _SEEN = 2  # the family of tokens seen before; the count is of the times that th
 _COUNTS, _SIZES = 6, 14  # how many counts and sizes are told apart, each a power of two
 
 _PROBES = 4  # how many probes are spread over the new part of a request
+_KEPT_AT_EACH_END = 12
 _LEAST_PERIOD = 16  # in requests
 
 
@@ -31,37 +33,43 @@ class Adaptive(EvictionPolicy):
     def __init__(self) -> None:
         super().__init__()
         self._lifetimes = Lifetimes(3, _COUNTS * _SIZES)
-        self._probes: dict[bytes, _Probe] = {}
-        self._in_slot: dict[int, bytes] = {}
+        self._probes: dict[int, _Probe] = {}
+        self._in_slot: dict[int, int] = {}
         self._now = self._next_fit = self._next_sort = 0
 
     def stamps(self, request: FinishedRequest) -> dict[int, Stamp]:
         self._tick()
-        block, digests = request.chain.block_size, request.chain.blocks(request.length)
-        found = {n: self._probes.pop(d) for n, d in enumerate(digests, 1) if d in self._probes}
+        block = request.chain.block_size
+        names = request.chain.fingerprints(request.length)[block - 1 :: block].tolist()
+        probed = itertools.compress(itertools.count(1), map(self._probes.__contains__, names))
+        found = {n: self._probes.pop(names[n - 1]) for n in probed}
         for probe in found.values():
             self._lifetimes.end(probe.slot, self._now)
         returns = {n: probe.returns + 1 for n, probe in found.items()}
 
+        # Those in the middle of a long conversation are not left again, or they would pile up.
+        for n in list(returns)[_KEPT_AT_EACH_END:-_KEPT_AT_EACH_END]:
+            del returns[n]
+
         deepest = max(found, default=0)
-        known = max(deepest, min(request.matched // block, len(digests)))
+        known = max(deepest, min(request.matched // block, len(names)))
         # A prefix that came back more than twice is a shared system prompt, not an earlier turn.
         turn = found[deepest].turn + 1 if returns.get(known, math.inf) <= 2 else 0
         if known > deepest:
             returns[known] = 1
-        body = max(min((request.prompt - 1) // block, len(digests)), known)
+        body = max(min((request.prompt - 1) // block, len(names)), known)
         size = body - known
 
         kinds = {n: _kind(_SEEN, count, size) for n, count in returns.items()}
         for part in range(1, _PROBES + 1) if size else ():
             kinds[known + math.ceil(size * part / _PROBES)] = _kind(_NEW, turn, size)
-        if len(digests) > body:
-            kinds[len(digests)] = _kind(_TAIL, turn, size)
+        if len(names) > body:
+            kinds[len(names)] = _kind(_TAIL, turn, size)
         for n, kind in kinds.items():
-            self._leave_probe(digests[n - 1], kind, returns.get(n, 0), turn)
+            self._leave_probe(names[n - 1], kind, returns.get(n, 0), turn)
 
         ends = {kind: n * block for n, kind in kinds.items()}
-        last = kinds.get(len(digests), _kind(_TAIL, turn, size))
+        last = kinds.get(len(names), _kind(_TAIL, turn, size))
         ends[last] = request.length
         return {stop: (kind, self._now) for kind, stop in sorted(ends.items(), key=lambda e: e[1])}
 
@@ -69,11 +77,11 @@ class Adaptive(EvictionPolicy):
         kind, when = (_kind(_NEW, 0, 0), self._now) if stamp is UNSTAMPED else stamp
         return self._lifetimes.worth(kind, self._now - when)
 
-    def _leave_probe(self, digest: bytes, kind: int, returns: int, turn: int) -> None:
+    def _leave_probe(self, name: int, kind: int, returns: int, turn: int) -> None:
         slot = self._lifetimes.begin(kind, self._now)
-        if (oldest := self._probes.get(self._in_slot.get(slot, b""))) and oldest.slot == slot:
+        if (oldest := self._probes.get(self._in_slot.get(slot, 0))) and oldest.slot == slot:
             del self._probes[self._in_slot[slot]]
-        self._probes[digest], self._in_slot[slot] = _Probe(slot, returns, turn), digest
+        self._probes[name], self._in_slot[slot] = _Probe(slot, returns, turn), name
 
     def _tick(self) -> None:
         """Count a request. Fitting the rates and sorting the leaves are slow, so they are rare."""

@@ -16,6 +16,7 @@ import copy
 import hashlib
 import itertools
 import struct
+import zlib
 from bisect import bisect_left
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
@@ -30,6 +31,7 @@ Mark: TypeAlias = tuple[int, bytes]
 """An index, and what holds from that token on. Empty bytes mean plain text."""
 
 _ROOT = bytes(32)
+_MIXERS = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D  # large odd numbers
 
 
 class Media(NamedTuple):
@@ -99,6 +101,7 @@ class HashChain:
         self._scope = scope
         self._marks = marks
         self._digests = [_ROOT]  # of 0, 1, 2, … whole blocks
+        self._asked_last = 0, _ROOT  # a branch is looked for, and then made, under one digest
 
     @property
     def identity(self) -> tuple[bytes, list[Mark]]:
@@ -113,6 +116,7 @@ class HashChain:
 
     def truncate(self, length: int) -> None:
         """Forget all from `length` on. What comes there next is plain text."""
+        self._asked_last = 0, _ROOT
         del self._digests[length // self.block_size + 1 :]
         self._marks = self._marks[: bisect_left(self._marks, (length,))]
         if self._marks and self._marks[-1][1]:
@@ -128,13 +132,24 @@ class HashChain:
 
     def digest(self, length: int) -> bytes:
         """The name of the first `length >= 1` tokens."""
-        last = length - 1
-        return self.branch(last, self.tokens.values.item(last), self.marks(last, length))
+        if length != self._asked_last[0]:
+            last = length - 1
+            name = self.branch(last, self.tokens.at(last), self.marks(last, length))
+            self._asked_last = length, name
+        return self._asked_last[1]
 
-    def blocks(self, length: int) -> list[bytes]:
-        """The names of the whole blocks among the first `length` tokens."""
-        self._hash_blocks(count := length // self.block_size)
-        return self._digests[1 : count + 1]
+    def fingerprints(self, length: int) -> Ints:
+        """A number for each prefix of up to `length` tokens, far quicker to find than its digest.
+
+        Two prefixes could share one, so they serve statistics and never a hit.
+        """
+        mixed = self.tokens.values[:length] + (np.arange(length) << 32)
+        for at, context in self.marks(0, length):
+            mixed[at] ^= zlib.crc32(context) << 31
+        for multiplier in _MIXERS:
+            mixed ^= mixed >> 29
+            mixed *= multiplier
+        return mixed.cumsum()
 
     def branch(self, length: int, token: int, marks: list[Mark]) -> bytes:
         """The name of the first `length` tokens followed by another one, with its mark if any."""

@@ -4,22 +4,19 @@ A checkpoint hangs on the node of the prefix tree that has its last token, by it
 It has no hash of its own, and goes when that token does.
 """
 
-import itertools
 import sys
 from bisect import bisect_right
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-
-import numpy as np
 
 from kvcache._util.arrays import Ints, Mask
 from kvcache.cells.refs import CellRefs
 from kvcache.cells.table import CellTable, Span
 from kvcache.errors import audit
-from kvcache.prefix.tree import PrefixCursor
-
-TOP_RANK = sys.maxsize
-"""The rank of a checkpoint that was taken for a reason, and not just because one was due."""
+from kvcache.prefix.nearby import Nearby
+from kvcache.prefix.node import PrefixCursor
+from kvcache.prefix.tree import PrefixTree
+from kvcache.prefix.worth import LEAST_DEMAND, Ranking
 
 
 @dataclass(frozen=True)
@@ -34,102 +31,90 @@ class Schedule:
         periodic = (length // self.interval + 1) * self.interval if self.interval else sys.maxsize
         return min((periodic, *self.lengths[later : later + 1]))
 
+    def share(self, length: int, total: int) -> float:
+        """The part of `total` tokens that a periodic checkpoint at `length` stands for."""
+        is_periodic = self.interval and not length % self.interval
+        return self.interval / max(total, length) if self.interval and is_periodic else 0
+
     def is_due(self, length: int) -> bool:
         if self.interval and not length % self.interval:
             return True
         return bool(self.lengths) and length <= self.lengths[-1] and length in self.lengths
 
-    def rank(self, length: int) -> int:
-        """The priority of the checkpoint that is due at `length`. The lowest is evicted first.
 
-        The k-th periodic one ranks by the power of two in k. Dropping the lowest first doubles
-        the spacing again and again, so the rest stay spread over the whole sequence.
-        """
-        if length in self.lengths or not self.interval:
-            return TOP_RANK
-        k = length // self.interval
-        return (k & -k).bit_length()
-
-
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Checkpoint:
     """The cells that a sequence had in each window or recurrent pool, at one length."""
 
     cursor: PrefixCursor
     length: int
     spans: dict[CellRefs, Span]
-    rank: int
-    last_used: int = 0
+    is_periodic: bool
+    """Whether it was taken only because one was due, or left behind by a pin."""
+    # For the `Ranking`:
+    as_of: float
+    demand: float = LEAST_DEMAND
+    """As of that time."""
+    least_gain: float = 0
+    """For one that matters more than the tokens that it saves."""
+    heir: "Checkpoint | None" = None
+    """Once it has been evicted, the one that got its bets."""
+
+    def before(self) -> "Checkpoint | None":
+        return self.cursor.last_checkpoint(self.length - 1)
 
 
 class Checkpoints:
     """Owns the kept checkpoints, and one cached reference to each of their cells.
 
-    There are at most `limit`, less those that live sequences have `pinned`.
+    They stay until a pool needs their room. The pools have room for `promised` whole ones. Short
+    windows take so little that their number needs a limit too.
     """
 
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
-        self.pinned = 0
-        self.evictions = 0
+    def __init__(
+        self, tree: PrefixTree, promised: int, evictions: int = 0, shares_cells: bool = True
+    ) -> None:
+        self._tree, self._most = tree, 64 * promised
+        self._shares_cells = shares_cells
         self.kept: dict[Checkpoint, None] = {}  # a set, in a repeatable order
-        self._clock = itertools.count(1)
-
-    def start_afresh(self, pinned: int) -> None:
-        """Forget them all, without touching the counts of their cells."""
-        self.kept, self.pinned = {}, pinned
-
-    def at(self, cursor: PrefixCursor, length: int) -> Checkpoint | None:
-        """The checkpoint at `length` on the way to `cursor`."""
-        return cursor.back_to(length).find()[0].checkpoints.get(length) if self.kept else None
-
-    def along(self, cursor: PrefixCursor) -> list[Checkpoint]:
-        """The checkpoints on the way to `cursor`, the shortest first."""
-        path = cursor.path()
-        found = (c for node, stop in path for c in node.checkpoints.values() if c.length <= stop)
-        return sorted(found, key=lambda checkpoint: checkpoint.length)
+        self.ranking = Ranking()
+        self.evictions = evictions
+        self.last_to_go: Checkpoint | None = None
+        """The one that a resend of the latest prompt needs."""
 
     def add(
-        self,
-        cursor: PrefixCursor,
-        tables: Mapping[CellRefs, CellTable],
-        rank: int,
-        spared: Checkpoint | None,
-    ) -> None:
-        """Keep the cells of `tables`, which end at `cursor`, unless that would evict `spared`."""
-        node, length = cursor.find()
-        if length in node.checkpoints:
-            self.touch(node.checkpoints[length], rank)
-            return
-        if not self._make_room(spared, periodic=rank < TOP_RANK):
-            return
-        spans = {refs: table.span().copy() for refs, table in tables.items()}
-        new = Checkpoint(cursor, length, spans, rank)
-        self._share_cells(new)
+        self, cursor: PrefixCursor, held: Mapping[CellRefs, CellTable | Span], is_periodic: bool
+    ) -> Checkpoint:
+        """Keep the `held` cells, which end at `cursor`, unless there is a checkpoint already."""
+        length = cursor.length
+        if (old := cursor.last_checkpoint(length)) and old.length == length:
+            old.is_periodic &= is_periodic
+            return old
+        if len(self.kept) >= self._most:
+            self.drop(next(self.least_worth_first()))
+        spans = {refs: cells.between(0, length).copy() for refs, cells in held.items()}
+        new = Checkpoint(cursor.copy(), length, spans, is_periodic, self.ranking.now)
+        if self._shares_cells:
+            _share_cells(new)
         for refs, span in spans.items():
             refs.cache(span.cells)
-        node.checkpoints[length] = new
+        self._tree.hang(new)
         self.kept[new] = None
-        self.touch(new, rank)
+        self.ranking.add(new)
+        return new
 
-    def touch(self, checkpoint: Checkpoint, rank: int = TOP_RANK) -> None:
-        checkpoint.rank = max(checkpoint.rank, rank)
-        checkpoint.last_used = next(self._clock)
-
-    def count_pin(self, spared: Checkpoint | None) -> None:
-        """Make room for one more pin. `spared` is evicted only if nothing else can be."""
-        if not self._make_room(spared):
-            self._make_room(None)
-        self.pinned += 1
-
-    def uncount_pin(self) -> None:
-        self.pinned -= 1
-
-    def evict(self, refs: CellRefs, unwanted: Callable[[Ints], Mask]) -> None:
-        """Drop each checkpoint that has a cell which `unwanted` picks, the least worth first."""
-        for checkpoint in sorted(self.kept, key=_worth):
-            if unwanted(checkpoint.spans[refs].cells).any():
+    def free_cells(self, refs: CellRefs, wanted: int) -> None:
+        """Evict until `wanted` cells are free. That must be no more than `refs.available`."""
+        candidates = self.least_worth_first()
+        while refs.free < wanted:
+            checkpoint = next(candidates)
+            if not refs.in_use(checkpoint.spans[refs].cells).all():
                 self.drop(checkpoint)
+
+    def forget(self, refs: CellRefs, unwanted: Callable[[Ints], Mask]) -> None:
+        """Drop each checkpoint that has a cell which `unwanted` picks. O(checkpoints)."""
+        for checkpoint in [each for each in self.kept if unwanted(each.spans[refs].cells).any()]:
+            self.drop(checkpoint)
 
     def drop(self, checkpoint: Checkpoint) -> None:
         self._remove(checkpoint)
@@ -141,46 +126,38 @@ class Checkpoints:
             self._remove(checkpoint)
 
     def check(self) -> None:
-        audit(
-            len(self.kept) + self.pinned <= self.limit, "there are no more checkpoints than asked"
-        )
+        hanging = [each for node in self._tree.root.subtree() for each in node.checkpoints]
+        for listed in (hanging, self.ranking):
+            audit(sorted(map(id, listed)) == sorted(map(id, self.kept)), "checkpoints are counted")
         for checkpoint in self.kept:
-            found = self.at(checkpoint.cursor, checkpoint.length)
-            audit(found is checkpoint, "a checkpoint hangs on its prefix")
-            stops = np.array([span.stop for span in checkpoint.spans.values()])
-            audit((stops == checkpoint.length).all(), "a checkpoint's rows end at its length")
+            node, length = checkpoint.cursor.find()
+            audit(checkpoint in node.checkpoints, "a checkpoint hangs on its prefix")
+            stops = {length, *(span.stop for span in checkpoint.spans.values())}
+            audit(stops == {checkpoint.length}, "a checkpoint's rows end at its length")
+
+    def least_worth_first(self) -> Iterator[Checkpoint]:
+        yield from (each for each in self.ranking.in_order() if each is not self.last_to_go)
+        if self.last_to_go in self.kept:
+            yield self.last_to_go
 
     def _remove(self, checkpoint: Checkpoint) -> None:
-        del checkpoint.cursor.find()[0].checkpoints[checkpoint.length]
+        self.ranking.remove(checkpoint)
+        self._tree.take_down(checkpoint)
         del self.kept[checkpoint]
-        for refs, span in checkpoint.spans.items():
+        while checkpoint.spans:
+            refs, span = checkpoint.spans.popitem()
             refs.uncache(span.cells)
 
-    def _make_room(self, spared: Checkpoint | None, periodic: bool = False) -> bool:
-        """See that one more fits, without evicting `spared`; return whether it does.
 
-        Periodic checkpoints go first, so a new one can evict only its own kind.
-        """
-        if len(self.kept) + self.pinned < self.limit:
-            return True
-        others = (c for c in self.kept if c is not spared and not (periodic and c.rank == TOP_RANK))
-        victim = min(others, key=_worth, default=None)
-        if victim:
-            self.drop(victim)
-        return victim is not None
-
-    def _share_cells(self, new: Checkpoint) -> None:
-        """Where an older checkpoint has whole pages of the same prefix, use those instead."""
-        path = dict(new.cursor.path())
-        earliest = min(span.start for span in new.spans.values())
-        for older in self.kept:
-            if older.length > earliest and (shared := older.cursor.shared_with(path)) > earliest:
-                for refs, span in new.spans.items():
-                    size, theirs = refs.page_size, older.spans[refs]
-                    start = max(span.start, -(-theirs.start // size) * size)
-                    theirs = theirs.between(start, shared // size * size)
-                    span.between(theirs.start, theirs.stop).cells[:] = theirs.cells
-
-
-def _worth(checkpoint: Checkpoint) -> tuple[int, int]:
-    return checkpoint.rank, checkpoint.last_used
+def _share_cells(new: Checkpoint) -> None:
+    """Where an older checkpoint has whole pages of the same prefix, use those instead."""
+    earliest = min(span.start for span in new.spans.values())
+    if earliest >= new.length - 1:  # just a state
+        return
+    for shared, older in Nearby(new.cursor, beyond=True).checkpoints:
+        if shared > earliest:
+            for refs, span in new.spans.items():
+                size, theirs = refs.page_size, older.spans[refs]
+                start = max(span.start, -(-theirs.start // size) * size)
+                theirs = theirs.between(start, shared // size * size)
+                span.between(theirs.start, theirs.stop).cells[:] = theirs.cells

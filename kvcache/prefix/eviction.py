@@ -3,7 +3,7 @@
 The tree only ever gives up its own reference to a cell, so a live sequence loses nothing.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -11,34 +11,32 @@ from kvcache._util.arrays import Ints, Mask
 from kvcache.cells.refs import CellRefs
 from kvcache.cells.table import CellTable
 from kvcache.prefix.adaptive import Adaptive
+from kvcache.prefix.node import Node, PrefixCursor
 from kvcache.prefix.policy import EvictionPolicy
-from kvcache.prefix.tree import Node, PrefixCursor, PrefixTree
+from kvcache.prefix.tree import PrefixTree
 
 POLICIES: dict[str, type[EvictionPolicy]] = {"lru": EvictionPolicy, "adaptive": Adaptive}
 
 
 def free_cells(
-    tree: PrefixTree, refs: CellRefs, wanted: int, live: Mapping[PrefixCursor, CellTable]
+    tree: PrefixTree, refs: CellRefs, wanted: int, live: Iterable[tuple[PrefixCursor, CellTable]]
 ) -> None:
     """Evict until `wanted` cells are free. That must be no more than `refs.available`.
 
-    `live` has each live sequence's cursor and table.
+    `live` gives each live sequence's cursor and table, and is read only as a last resort.
     """
-    needed: dict[Node, int] = {}  # the index up to which a live sequence has each node's tokens
-    for node, length in map(PrefixCursor.find, live):
-        needed[node] = max(length, needed.get(node, 0))
 
     def shortest(leaf: Node) -> int:
         """Drop whole pages from the end, but no more than are wanted and none that is in use."""
         enough = -(-(leaf.stop - (wanted - refs.free)) // refs.page_size) * refs.page_size
-        length = max(enough, needed.get(leaf, 0), leaf.start)
+        length = max(enough, tree.held_to(leaf))
         busy = refs.in_use(leaf.cells.values[length - leaf.start :]).nonzero()[0]
         return length + 1 + busy.item(-1) if len(busy) else length
 
     _shorten_leaves(tree, lambda: refs.free >= wanted, shortest)
     # Whatever else is cached lies on the way to something in use. A sequence that computed a
     # prefix again can lend the tree its own copy, so that no prefix or checkpoint is lost.
-    for cursor, table in live.items():
+    for cursor, table in live:
         if refs.free >= wanted:
             return
         tree.swap_cells(cursor, table.span())
@@ -48,28 +46,19 @@ def free_cells(
 
 def forget(tree: PrefixTree, unwanted: Callable[[Ints], Mask]) -> None:
     """Cut each prefix at its first cell that `unwanted` picks. O(the whole tree)."""
-    for node in tree.nodes():
+    for node in tree.root.subtree():
         found = np.flatnonzero(unwanted(node.cells.values))
         if len(found):
             tree.cut(node, node.start + found.item(0))
 
 
-def bound(tree: PrefixTree, limit: int, spared: Iterable[PrefixCursor]) -> None:
-    """With no cells to run out of, keep at most `limit` tokens beyond the `spared` prefixes."""
-    if tree.size <= limit:
-        return
-    needed: dict[Node, int] = {}
-    for cursor in spared:
-        for node, length in cursor.path():
-            seen = node in needed
-            needed[node] = max(length, needed.get(node, 0))
-            if seen:
-                break
-    most = limit + sum(length - node.start for node, length in needed.items())
+def bound(tree: PrefixTree, limit: int) -> None:
+    """With no cells to run out of, keep at most `limit` tokens beyond those that are held."""
+    most = limit + tree.held
     _shorten_leaves(
         tree,
         lambda: tree.size <= most,
-        lambda leaf: max(leaf.stop - (tree.size - most), needed.get(leaf, leaf.start)),
+        lambda leaf: max(leaf.stop - (tree.size - most), tree.held_to(leaf)),
     )
 
 
@@ -86,4 +75,5 @@ def _shorten_leaves(
             tree.policy.discard(leaf)
             busy.append(leaf)
     for leaf in busy:
-        tree.policy.add(leaf, used=True)
+        tree.policy.touch(leaf)
+        tree.policy.add(leaf)

@@ -10,7 +10,7 @@ from sortedcontainers import SortedKeyList
 from kvcache.prefix.chain import HashChain
 
 if TYPE_CHECKING:
-    from kvcache.prefix.tree import Node
+    from kvcache.prefix.node import Node
 
 Stamp: TypeAlias = tuple[int, int]
 """What a policy notes on a node, to judge it by later: a class of prefix, and a time."""
@@ -29,7 +29,7 @@ class FinishedRequest(NamedTuple):
 
 
 class EvictionPolicy:
-    """Owns the order of the leaves: the least worth first, and of equals the least recently used.
+    """Owns the order of the idle leaves: the least worth first, then the least recently used.
 
     In this class all leaves are worth the same, so it is LRU. A subclass stamps the parts of each
     finished request, and says what a stamp is worth. Each method is O(log leaves).
@@ -52,28 +52,22 @@ class EvictionPolicy:
     def first(self) -> "Node":
         return self._leaves[0]
 
-    def add(self, leaf: "Node", used: bool = False) -> None:
-        if used:
-            leaf.last_used = next(self._clock)
+    def add(self, leaf: "Node") -> None:
         self._value(leaf)
         self._leaves.add(leaf)
+        leaf.is_listed = True
 
     def discard(self, node: "Node") -> None:
-        self._leaves.discard(node)
+        if node.is_listed:
+            self._leaves.remove(node)
+            node.is_listed = False
 
     def touch(self, node: "Node") -> None:
-        if node in self._leaves:
-            self._leaves.remove(node)
-            self.add(node, used=True)
-        else:
-            node.last_used = next(self._clock)
+        self._set_last_used(node, next(self._clock))
 
     def demote(self, node: "Node") -> None:
         """Put a node first in line, as one that was never used."""
-        self._leaves.discard(node)
-        node.last_used = 0
-        if not node.children:
-            self.add(node)
+        self._set_last_used(node, 0)
 
     def stamps(self, request: FinishedRequest) -> dict[int, Stamp]:
         """By rising length, the stamp for the tokens up to there. The last length is its own."""
@@ -81,6 +75,13 @@ class EvictionPolicy:
 
     def worth(self, stamp: Stamp) -> float:
         return 0.0
+
+    def _set_last_used(self, node: "Node", when: int) -> None:
+        was_listed = node.is_listed
+        self.discard(node)
+        node.last_used = when
+        if was_listed:
+            self.add(node)
 
     def _value(self, leaf: "Node") -> None:
         leaf.worth = self.worth(leaf.stamp) if leaf.last_used else 0.0

@@ -20,7 +20,8 @@ class Foresight(EvictionPolicy):
             path = reversed(list(cursor.path()))
             self._future.append({length: UNSTAMPED} | {stop: node.stamp for node, stop in path})
             cursor = later.insert(chain, length, cursor)
-            later.touch(cursor, chain, {length: (0, soon)})
+            later.settle(cursor)
+            later.touch(cursor, {length: (0, soon)})
 
     def stamps(self, request: FinishedRequest) -> dict[int, Stamp]:
         by_length = sorted(self._future.pop().items(), reverse=True)

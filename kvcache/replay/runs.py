@@ -6,21 +6,22 @@ block that is partly filled takes a whole block's room.
 
 import collections
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
 from kvcache._util.buffer import Buffer
-from kvcache.cache import Cache
+from kvcache.core.layout import lay_out
 from kvcache.core.settings import Settings
-from kvcache.layers import Attention, Layer
+from kvcache.layers import Layer
 from kvcache.prefix import eviction
 from kvcache.prefix.chain import HashChain
+from kvcache.prefix.node import PrefixCursor
 from kvcache.prefix.policy import EvictionPolicy, FinishedRequest
 from kvcache.prefix.tree import PrefixTree
+from kvcache.replay.checkpointed import Checkpointed
 from kvcache.replay.foresight import Foresight
 from kvcache.replay.trace import Request, Trace
+from kvcache.stats import PoolKind
 
 OPTIMAL = "optimal"
 MISSES = ("new", "evicted", "window", "state", "last_token")
@@ -58,23 +59,27 @@ class Replay:
         self._progress = progress
         self._block = max(Settings.block_size // trace.unit, 1)
         self._everything = max(sum(len(request.ids) for request in trace.requests), 1)
-        self._unlimited = list(self._by_index("lru", self._everything))
-        new = self._everything - sum(served.matched for served in self._unlimited)
-        self.working_set = new * trace.unit
+        self._seen: list[int] = []  # for each request, how much of it came before
+
+    @property
+    def working_set(self) -> int:
         """The capacity at which nothing is evicted."""
+        return (self._everything - sum(self._ideal())) * self._trace.unit
 
     def run(self, policy: str, capacity: int | None) -> Run:
         unit, requests = self._trace.unit, self._trace.requests
         room = self._everything if capacity is None else min(capacity // unit, self._everything)
         if self._layers and policy != OPTIMAL:
-            results = self._by_cache(self._layers, policy, room)
+            results = list(self._by_checkpoints(self._layers, policy, room))
+            if room == self._everything:
+                self._seen = self._seen or [served.matched for served in results]
         elif room * unit >= self.working_set:
-            results = iter(self._unlimited)
+            results = [_Served(seen, seen) for seen in self._seen]
         else:
-            results = self._by_index(policy, room)
+            results = list(self._by_index(policy, room))
         reused, misses = 0, collections.Counter(dict.fromkeys(MISSES, 0))
-        for request, served, ideal in zip(requests, results, self._unlimited, strict=True):
-            seen = min(ideal.matched * unit, request.length)
+        for request, served, ideal in zip(requests, results, self._ideal(), strict=True):
+            seen = min(ideal * unit, request.length)
             possible = min(seen, max(request.length - 1, 0))
             matched, resumed = (min(units * unit, possible) for units in served[:2])
             reused += resumed
@@ -85,62 +90,56 @@ class Replay:
         total, too_long = sum(r.length for r in requests), sum(len(r.ids) > room for r in requests)
         return Run(policy, capacity, total, reused, dict(misses), too_long)
 
+    def _ideal(self) -> list[int]:
+        if not self._seen:
+            self._seen = [served.matched for served in self._by_index("lru", self._everything)]
+        return self._seen
+
     def _by_index(self, policy: str, room: int) -> Iterator[_Served]:
         """With full attention only, the prefix tree is the whole story."""
-        requests = self._trace.requests
         if policy == OPTIMAL:
-            order: EvictionPolicy = Foresight(map(self._chain, reversed(requests)))
+            order: EvictionPolicy = Foresight(map(self._chain, reversed(self._trace.requests)))
         else:
             order = eviction.POLICIES[policy]()
-        tree = PrefixTree(None, lambda checkpoint: None, order)
-        for chain in map(self._chain, requests):
-            length = min(len(chain.tokens), room)
-            cursor = tree.match(chain, length, tree.start())
-            matched = cursor.length
-            cursor = tree.insert(chain, length, cursor)
-            tree.touch(cursor, chain, order.stamps(FinishedRequest(chain, length, matched, length)))
-            if tree.size > room:
-                eviction.bound(tree, room - length, [cursor])
-            self._progress()
-            yield _Served(matched, matched)
+        for _, match, _ in self._through(PrefixTree(None, lambda checkpoint: None, order), room):
+            yield _Served(match.length, match.length)
 
-    def _by_cache(self, layers: list[Layer], policy: str, room: int) -> Iterator[_Served]:
-        """A window keeps one token more than it needs, so a block must be more than one token."""
+    def _by_checkpoints(self, layers: list[Layer], policy: str, room: int) -> Iterator[_Served]:
         unit = self._trace.unit
-        size = min(unit, 2)
-
-        def scaled(tokens: int) -> int:
-            return -(-tokens // unit) * size
-
-        def in_scale(layer: Layer) -> Layer:
-            if not isinstance(layer, Attention):
-                return layer
-            window, chunk = layer.window, layer.chunk
-            return replace(
-                layer, window=window and scaled(window - 1) + 1, chunk=chunk and scaled(chunk)
-            )
-
-        cache = Cache(
-            map(in_scale, layers),
-            room * size,
-            tensors=False,
-            eviction=policy,
-            sequences=1,
-            checkpoints=self._checkpoints,
-            block_size=self._block * size,
-            rewind=Settings.rewind // unit * size,
-            checkpoint_interval=scaled(Settings.checkpoint_interval or 1),
+        settings = Settings(room * unit, sequences=1, checkpoints=self._checkpoints)
+        pools = lay_out(tuple(layers), settings, quantised=())
+        bounded = [pool for pool in pools if pool.kind is not PoolKind.FULL]
+        if not bounded:  # in so small a cache, the windows lie in the full pool
+            yield from self._by_index(policy, room)
+            return
+        tree = PrefixTree(
+            None,
+            lambda checkpoint: kept.checkpoints.drop(checkpoint),
+            eviction.POLICIES[policy](),
+            checkpoints_hold=len(bounded) == len(pools),
         )
-        for request in self._trace.requests:
-            ids = np.repeat(request.ids[:room], size)
-            # One more token for the cache to hold back. A next turn has all but the last block.
-            prompt, due = (ids, []) if unit == 1 else (np.append(ids, 0), [max(len(ids) - size, 0)])
-            with cache.begin(prompt, checkpoint_at=due) as seq:
-                while len(seq) < len(ids):
-                    cache.step({seq: next(seq.chunks())}).commit()
+        kept: Checkpointed = Checkpointed(tree, bounded, settings, unit)
+        for chain, match, end in self._through(tree, room):
+            resumed = kept.serve(chain, match, end)
+            yield _Served(match.length, resumed, "state" if kept.has_state else "window")
+
+    def _through(
+        self, tree: PrefixTree, room: int
+    ) -> Iterator[tuple[HashChain, PrefixCursor, PrefixCursor]]:
+        """Cache each request in turn. Gives its chain, how far it matched, and where it ends."""
+        for chain in map(self._chain, self._trace.requests):
+            length = min(len(chain.tokens), room)
+            match = tree.match(chain, length, tree.start())
+            end = tree.insert(chain, length, match)
+            request = FinishedRequest(chain, length, match.length, length)
+            tree.settle(end)
+            tree.touch(end, tree.policy.stamps(request))
+            yield chain, match, end
+            if tree.size > room:
+                tree.hold(end, None)
+                eviction.bound(tree, room - length)
+                tree.let_go(end)
             self._progress()
-            reason = "window" if seq.reuse.reason == "window" else "state"
-            yield _Served(seq.reuse.matched // size, seq.reuse.length // size, reason)
 
     def _chain(self, request: Request) -> HashChain:
         return HashChain(Buffer(request.ids), self._block, b"", [])

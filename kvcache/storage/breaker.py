@@ -50,7 +50,13 @@ class CircuitBreaker:
         self._name, self.timeout = name, timeout
         self.errors = 0
         self._last_logged = ""
+        self._untold = ""
         self._rest, self._resting_until = timeout, 0.0
+
+    def latest_fault(self) -> str:
+        """The last one, in reading or in writing, since this was last asked."""
+        fault, self._untold = self._untold, ""
+        return fault
 
     def start(self) -> float:
         """The deadline for a request's share of the work, if that begins now."""
@@ -91,8 +97,10 @@ class CircuitBreaker:
 
     def fault(self, what: str) -> None:
         self.errors += 1
+        cause = shortened(what).rstrip(".")
+        self._untold = f"{self._name}: {cause}"
         if what != self._last_logged:
-            self._last_logged, cause = what, shortened(what).rstrip(".")
+            self._last_logged = what
             _log.warning("kvcache store %s: %s. This costs a miss.", self._name, cause)
 
 

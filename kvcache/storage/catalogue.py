@@ -85,8 +85,8 @@ class Catalogue:
         last = self._last_piece(max(start, end), min(most, end + size), nbytes)
 
         def pieces(length: int) -> Iterator[Piece]:
-            keys = [self._key(PIECE, stop) for stop, _ in found if stop - size < length]
-            records = itertools.chain(self._store.get(keys, PIECE, nbytes), last)
+            wanted = [stop for stop, _ in found if stop - size < length]
+            records = itertools.chain(self._read(PIECE, PIECE, wanted, nbytes), last)
             for at, saved in zip(itertools.count(first, size), records, strict=False):
                 if (agreed := self.agreement(saved, at, length)) > at:
                     end = at + len(saved.tensors["tokens"])
@@ -108,7 +108,7 @@ class Catalogue:
                 inside = range(max(edge, start) + 1, min(edge + block, most + 1))
                 lengths = self._found(link, inside)[::-1] if edge in flagged else []
                 for length in lengths + [edge] * (edge in linked):
-                    yield from self._store.get([self._key(link, length)], CHECKPOINT, nbytes)
+                    yield from self._read(CHECKPOINT, link, [length], nbytes)
 
     def agreement(self, saved: Record, start: int, most: int) -> int:
         """The index, up to `most`, to which an entry from token `start` on equals the sequence."""
@@ -142,9 +142,21 @@ class Catalogue:
         edge = max(edges, default=start)
         inside = self._found(link, range(edge + 1, min(edge + self._block, most + 1)))
         for length in [*inside[-1:], *edges[-1:]]:
-            if found := list(self._store.get([self._key(link, length)], PIECE, nbytes)):
+            if found := list(self._read(PIECE, link, [length], nbytes)):
                 return found
         return []
+
+    def _read(self, kind: str, role: str, lengths: list[int], nbytes: int) -> Iterator[Record]:
+        """The entries that are filed under these lengths, up to the first that is of no use."""
+        keys, size = [self._key(role, length) for length in lengths], self.piece_size
+        for key, length, saved in zip(
+            keys, lengths, self._store.get(keys, kind, nbytes), strict=False
+        ):
+            start = (length - 1) // size * size if kind == PIECE else 0
+            if self.agreement(saved, start, length) < length:
+                self._store.reject("leads to another prefix", key)
+                return
+            yield saved
 
     def _entries(
         self, kind: str, start: int, stop: int, links: list[str], held: Held

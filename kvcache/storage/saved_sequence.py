@@ -16,7 +16,8 @@ from kvcache.core.prefix_cache import PrefixCache
 from kvcache.core.sequence_state import Pin, SequenceState
 from kvcache.errors import CorruptDataError, UnsupportedError
 from kvcache.prefix.chain import HashChain, Media
-from kvcache.prefix.checkpoints import TOP_RANK
+from kvcache.prefix.forecast import Turn
+from kvcache.prefix.habits import FollowUp
 from kvcache.reuse import Reason, Reuse
 from kvcache.storage import saved_rows
 from kvcache.storage.record import Record
@@ -30,7 +31,7 @@ KIND = "sequence"
 def to_record(manager: Manager, tensors: Tensors, sequence: SequenceState) -> Record:
     manager.require_idle(sequence)
     model, index = signature(tensors.layout), sequence.index
-    kept = manager.prefixes.checkpoints.along(sequence.cursor)
+    kept = manager.prefixes.worth_saving(sequence)
     parts: dict[str, Mapping[CellRefs, Span | CellTable]] = {"rows": index.tables}
     parts |= {f"checkpoint.{each.length}": each.spans for each in kept}
     if sequence.pin:
@@ -53,9 +54,7 @@ def to_record(manager: Manager, tensors: Tensors, sequence: SequenceState) -> Re
         "marks": [[at, context.hex()] for at, context in marks],
         "media": [[item.start, item.stop] for item in sequence.media],
         "due": list(sequence.schedule.lengths),
-        "checkpoints": [
-            [each.length, None if each.rank == TOP_RANK else each.rank] for each in kept
-        ],
+        "checkpoints": [[each.length, 1 if each.is_periodic else None] for each in kept],
         "pin": sequence.pin and sequence.pin.length,
     }
     return Record(KIND, fields, arrays)
@@ -69,11 +68,8 @@ def restore(
     try:
         sequence = _sequence(manager, saved.fields, saved.tensors)
         kept = [
-            (
-                inputs.integer("a checkpoint", n, 1, sequence.length),
-                TOP_RANK if r is None else int(r),
-            )
-            for n, r in saved.fields["checkpoints"]
+            (inputs.integer("a checkpoint", n, 1, sequence.length), periodic is not None)
+            for n, periodic in saved.fields["checkpoints"]
         ]
         pin = _length(saved.fields, "pin", sequence.length, optional=True)
     except (ArithmeticError, KeyError, TypeError, ValueError) as error:
@@ -102,7 +98,7 @@ def _restore_checkpoints(
     sequence: SequenceState,
     saved: Record,
     pin: int | None,
-    kept: list[tuple[int, int]],
+    kept: list[tuple[int, bool]],
 ) -> None:
     """As far as there is room. The one that a resend needs goes last, so that it stays."""
 
@@ -110,13 +106,14 @@ def _restore_checkpoints(
         found = _rows(tensors, sequence, saved, part, length, prefixes.bounded)
         return saved_rows.load(found or [], prefixes)
 
-    may_pin = prefixes.checkpoints.pinned < prefixes.checkpoints.limit
+    may_pin = prefixes.pins < tensors.layout.settings.checkpoints
     if pin is not None and may_pin and (tables := loaded("pin", pin)):
         prefixes.pin(sequence, Pin(pin, tables))
-    for length, rank in sorted(kept, key=lambda each: each[0] == sequence.reusable_length):
+    for length, is_periodic in sorted(kept, key=lambda each: each[0] == sequence.reusable_length):
         published = prefixes.takes_checkpoints and length <= sequence.cursor.length
         if published and (tables := loaded(f"checkpoint.{length}", length)):
-            prefixes.adopt(sequence.cursor.back_to(length), tables, rank)
+            checkpoint = prefixes.adopt(sequence.cursor.back_to(length), tables, is_periodic)
+            prefixes.forecast.note_checkpoint(sequence.turn, checkpoint)
 
 
 def _rows(
@@ -153,6 +150,7 @@ def _sequence(
     marks = [(inputs.integer("a mark", at), bytes.fromhex(text)) for at, text in fields["marks"]]
     if max(length, prompt_length) != len(tokens) or marks != sorted(dict(marks).items()):
         raise ValueError("its lengths or marks do not fit its tokens")
+    resend = inputs.integer("resend_length", fields["resend_length"])
     index, settings = PositionIndex(), manager.settings
     index.record(tokens, positions)
     sequence = SequenceState(
@@ -160,8 +158,9 @@ def _sequence(
         chain=HashChain(index.tokens, settings.block_size, bytes.fromhex(fields["scope"]), marks),
         cursor=manager.prefixes.tree.start(),
         prompt_length=prompt_length,
-        reusable_length=inputs.integer("resend_length", fields["resend_length"]),
+        reusable_length=resend,
         media=tuple(Media(int(start), int(stop), b"") for start, stop in fields["media"]),
+        turn=Turn(partings={FollowUp.RESEND: resend}),
         length=length,
         reuse=Reuse(0, 0, Reason.COLD if settings.prefix_caching else Reason.DISABLED),
         edited=_length(fields, "edited", length, optional=True),

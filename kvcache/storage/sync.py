@@ -12,7 +12,7 @@ from kvcache.core.prefix_cache import PrefixCache
 from kvcache.core.resume import ResumeSearch, ResumeSource
 from kvcache.core.sequence_state import SequenceState
 from kvcache.errors import InvalidInputError
-from kvcache.prefix.tree import PrefixCursor
+from kvcache.prefix.node import PrefixCursor
 from kvcache.stats import PoolKind
 from kvcache.storage import saved_rows
 from kvcache.storage.catalogue import Catalogue, Piece, first_served, scope_of
@@ -55,7 +55,9 @@ class StoreSync:
     def keep(self, prefixes: PrefixCache, sequence: SequenceState) -> None:
         self._store.put(list(self._entries(prefixes, sequence)))
 
-    def fetch(self, prefixes: PrefixCache, sequence: SequenceState, cursor: PrefixCursor) -> int:
+    def fetch(
+        self, prefixes: PrefixCache, sequence: SequenceState, cursor: PrefixCursor
+    ) -> tuple[int, str]:
         self._store.start_lookup()
         catalogue = Catalogue(self._store, self._scope, sequence.chain, self._tensors)
         matched, pieces = catalogue.match(
@@ -68,17 +70,17 @@ class StoreSync:
             length, rows = self._checkpoint(prefixes, sequence, catalogue, cursor, matched)
         if tables := saved_rows.load(rows, prefixes):
             prefixes.adopt(cursor.back_to(length), tables)
-        return matched if prefixes.bounded else 0
+        return matched if prefixes.bounded else 0, self._store.breaker.latest_fault()
 
     def _entries(self, prefixes: PrefixCache, sequence: SequenceState) -> Iterator[Entry]:
         catalogue = Catalogue(self._store, self._scope, sequence.chain, self._tensors)
         served = {}  # by checkpoint, the lengths that it can resume
-        for each in prefixes.checkpoints.along(sequence.cursor):
+        for each in prefixes.worth_saving(sequence):
             search = ResumeSearch(sequence.index.positions, [ResumeSource(each.length, each.spans)])
             served[each] = search.served(prefixes.bounded, each.length)
         exact = [sequence.reusable_length, *(each.length for each in served)]
         exact += map(first_served, served.values())
-        length, cached, _ = prefixes.full_source(sequence.cursor)
+        length, cached = prefixes.full_source(sequence.cursor)
         for start in range(0, length, catalogue.piece_size):
             stop = min(start + catalogue.piece_size, length)
             spans = {refs: span.between(start, stop) for refs, span in cached.items()}
@@ -124,7 +126,7 @@ class StoreSync:
         """Cache the first `length` tokens, as far as there are pieces and room."""
         pool = prefixes.full
         if pool is None or length <= cursor.length:
-            return prefixes.insert(sequence, length, cursor, None)
+            return prefixes.tree.insert(sequence.chain, length, cursor, None)
         # The table holds the cached beginning too, so that making room cannot evict it.
         table = CellTable(pool.refs, Span(0, prefixes.tree.cells(cursor)))
         for contents, end, agreed in pieces:
@@ -134,6 +136,6 @@ class StoreSync:
                 break
             if not rows.narrow(table.stop, stop).append_to(table, prefixes):
                 break
-        cursor = prefixes.insert(sequence, table.stop, cursor, table)
+        cursor = prefixes.tree.insert(sequence.chain, table.stop, cursor, table)
         table.release()
         return cursor

@@ -78,7 +78,8 @@ def test_pins_count_against_checkpoints():
         second.checkpoint()
     first.truncate(0)
     second.checkpoint()
-    assert cache.stats().checkpoints == 1
+    with pytest.raises(kv.CacheFullError, match="pinned"):
+        first.checkpoint()
 
 
 def test_a_long_prompt_thins_its_checkpoints_and_keeps_them_spread():
@@ -86,10 +87,10 @@ def test_a_long_prompt_thins_its_checkpoints_and_keeps_them_spread():
     prompt = tokens(54_000)
     simulate(cache, prompt)
     cache.check()
-    assert cache.stats().checkpoints == 8
+    assert cache.stats().checkpoints == cache.stats().pools[1].size
     reached = [cache.begin([*prompt[:n], 1000]).reuse.length for n in range(9000, 54_000, 3000)]
     assert all(
-        n - length <= 16_384 for n, length in zip(range(9000, 54_000, 3000), reached, strict=True)
+        n - length <= 8192 for n, length in zip(range(9000, 54_000, 3000), reached, strict=True)
     )
     assert simulate(cache, prompt).length == 53_999
 

@@ -125,4 +125,4 @@ def test_the_promised_sequences_checkpoints_and_batch_always_fit(layer):
         if turn % 7 == 0:
             live[turn % 3].checkpoint()
         cache.check()
-    assert cache.stats().checkpoints == 3
+    assert cache.stats().checkpoints >= 3

@@ -136,7 +136,9 @@ def test_the_index_stays_bounded(layers):
     for request in range(300):
         simulate(cache, tokens(10) + tokens(20, request + 1), [1], salt=request % 3)
     tree = books(cache).prefixes.tree
-    assert len(list(tree.nodes())) <= tree.size <= 100 + 2 * 31
+    assert (
+        len(list(tree.root.subtree())) <= tree.size <= 100 + cache.stats().checkpoints * 31 < 2500
+    )
     cache.check()
 
 

@@ -8,8 +8,8 @@ import pytest
 import kvcache as kv
 from kvcache.replay.runs import Replay
 from kvcache.replay.trace import Request, Trace
-from tests import workloads
-from tests.support import FULL, MIXES, simulate, window
+from tests import conversations, workloads
+from tests.support import FULL, MIXES, STATE, chunk, simulate, window
 
 
 def replay(prompts, unit=512, layers=None, checkpoints=8):
@@ -57,10 +57,21 @@ def test_a_model_resumes_a_next_turn_and_a_resend_but_not_just_anywhere(layers, 
     assert run.misses[reason] == 3 * 512
 
 
-@pytest.mark.parametrize("layers", [[FULL], MIXES["full+state"]])
-def test_a_trace_of_tokens_gives_what_a_cache_gives(layers):
-    prompts = workloads.prompts("recent", 200)
-    cache = kv.Cache(layers, 400, tensors=False, sequences=1)
+def test_a_trace_of_tokens_gives_what_a_cache_gives():
+    prompts, cache = workloads.prompts("recent", 200), kv.Cache([FULL], 400, tensors=False)
     expected = sum(simulate(cache, prompt).length for prompt in prompts)
-    run = replay(prompts, 1, layers if layers[1:] else None).run("lru", 400)
-    assert run.reused_tokens == expected > 0
+    assert replay(prompts, 1).run("lru", 400).reused_tokens == expected > 0
+
+
+@pytest.mark.parametrize("other", [STATE, window(1024), chunk(2048)])
+@pytest.mark.parametrize(
+    ("checkpoints", "capacity", "points"), [(0, 10**6, 1), (4, 10**6, 6), (12, 60_000, 3)]
+)
+def test_with_a_model_it_comes_close_to_a_cache(other, checkpoints, capacity, points):
+    """With far too few checkpoints, one different choice leads to others."""
+    traffic = conversations.requests(conversations.KINDS["all at once"], 80)
+    prompts, layers = [prompt for prompt, _ in traffic], [FULL, other]
+    cache = kv.Cache(layers, capacity, tensors=False, sequences=1, checkpoints=checkpoints)
+    expected = sum(simulate(cache, prompt).length for prompt in prompts)
+    run = replay(prompts, 1, layers, checkpoints).run("lru", capacity)
+    assert run.reused_tokens == pytest.approx(expected, abs=points * run.prompt_tokens / 100)

@@ -105,8 +105,21 @@ def test_a_full_disk_fails_no_request(tmp_path, monkeypatch, caplog):
             cache.flush()
         assert (cache.stats().store_errors, files(tmp_path)) == (2, [])
         assert "No space left" in caplog.text
+        assert "No space left" in str(serve(cache, tokens(300, seed=1)))
         serve(cache, tokens(300))
     assert once(tmp_path, tokens(300)).length == 299
+
+
+def test_a_miss_after_a_fault_names_the_store_and_not_the_capacity(tmp_path):
+    once(tmp_path, tokens(300))
+    for path in files(tmp_path):
+        path.write_bytes(path.read_bytes()[:100])
+    with new(tmp_path) as cache:
+        missed, cold = serve(cache, tokens(300)), serve(cache, tokens(300, seed=1))
+    assert missed == cold == kv.Reuse(0, 0, "cold")
+    assert f"the store failed ({tmp_path}: an entry is cut short" in str(missed)
+    assert "capacity" not in str(missed)
+    assert "store" not in str(cold)
 
 
 def test_a_disk_that_hangs_costs_a_miss_and_the_queue_stays_bounded(tmp_path, monkeypatch, caplog):

@@ -31,7 +31,7 @@ def test_entries_in_parts_give_what_whole_ones_do(store, layers, small_parts):  
 def test_checkpoints_near_each_other_share_their_parts(tmp_path, small_parts):
     once(tmp_path, tokens(400), [window(256)], [5, 6], checkpoint_interval=None, rewind=0)
     rows = [path for path in files(tmp_path) if b'"kind":"part"' in path.read_bytes()]
-    assert len(rows) <= 256 // 16 + 4  # 16 rows fit in a part
+    assert len(rows) <= 256 // 16 + 5  # 16 rows fit in a part; three checkpoints
 
 
 @pytest.mark.parametrize("damage", ["flip", "remove"])

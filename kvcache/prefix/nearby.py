@@ -1,0 +1,67 @@
+"""Who may have a window's cells or a state for a prefix? Only those near its end are asked.
+
+So a search costs the same among ten sequences and checkpoints as among ten thousand.
+"""
+
+import collections
+import itertools
+from bisect import bisect_right
+from typing import TYPE_CHECKING, Any
+
+from kvcache.prefix.node import Node, PrefixCursor, by_length
+
+if TYPE_CHECKING:
+    from kvcache.prefix.checkpoints import Checkpoint
+
+_FEW = 3  # of each kind, on each side of the place where a prefix leaves a node
+_MOST_BRANCHES = 32
+
+
+class Nearby:
+    """`checkpoints` and live `sequences`, each with the tokens that it shares with a prefix.
+
+    A state serves one length, so it must lie on the prefix. A window also serves some lengths
+    before its own, so with `beyond` the search goes a little way into what follows.
+    """
+
+    def __init__(self, cursor: PrefixCursor, beyond: bool) -> None:
+        self.checkpoints: list[tuple[int, Checkpoint]] = []
+        self.sequences: list[tuple[int, Any]] = []
+        self._beyond, self._branches_left = beyond, _MOST_BRANCHES
+        on_the_way, came_from = 0, None
+        for node, stop in cursor.path():
+            if not stop or on_the_way >= _FEW:
+                return
+            is_served = on_the_way or (node.checkpoints and node.checkpoints[-1].length == stop)
+            if self._look_at(node, stop) and not is_served:
+                self._look_below(node, stop, came_from)
+            on_the_way += bisect_right(node.checkpoints, stop, key=by_length)
+            came_from = node
+
+    def _look_at(self, node: Node, shared: int) -> bool:
+        """Return whether to look below it, where windows have moved on even further."""
+        if not (node.checkpoints or node.holders):
+            return self._beyond
+        after = _FEW if self._beyond else 0
+        at = bisect_right(node.checkpoints, shared, key=by_length)
+        for checkpoint in reversed(node.checkpoints[max(at - _FEW, 0) : at + after]):
+            self.checkpoints.append((min(checkpoint.length, shared), checkpoint))
+        if node.holders:
+            lengths = sorted(node.holders)
+            count = bisect_right(lengths, shared)
+            for length in lengths[max(count - _FEW, 0) : count + after]:
+                for sequence in itertools.islice(node.holders[length].values(), _FEW):
+                    self.sequences.append((min(length, shared), sequence))
+        return self._beyond and at == len(node.checkpoints)
+
+    def _look_below(self, top: Node, shared: int, skipped: Node | None) -> None:
+        """The newest branches come first, since they are the likeliest to have something."""
+        parents = collections.deque([top])
+        while parents:
+            for child in reversed(parents.popleft().children.values()):
+                if not self._branches_left:
+                    return
+                if child is not skipped:
+                    self._branches_left -= 1
+                    if self._look_at(child, shared):
+                        parents.append(child)

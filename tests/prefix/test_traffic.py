@@ -1,0 +1,183 @@
+"""Reuse under real kinds of traffic, with the default settings and ample capacity."""
+
+import itertools
+
+import pytest
+
+import kvcache as kv
+from tests import conversations
+from tests.support import FULL, STATE, append, serve, simulate, window
+from tests.support import tokens as seeded
+
+MODELS = {"hybrid": [FULL, STATE], "window": [FULL, window(1024)]}
+TAG = [1001, 1002, 1003, 1004, 1005, 1006]
+
+
+@pytest.fixture(params=itertools.product(MODELS, ["lru", "adaptive"]), ids="-".join)
+def cache(request):
+    model, eviction = request.param
+    made = kv.Cache(MODELS[model], 500_000, eviction=eviction, tensors=False)
+    yield made
+    made.check()
+
+
+@pytest.fixture
+def text():
+    """New tokens, which differ from all before at their first."""
+    seeds = itertools.count(2000)
+    return lambda count: [seed := next(seeds), *seeded(count - 1, seed)]
+
+
+def ask(cache, prompt, answer=(), **hints):
+    with cache.begin(prompt, **hints) as seq:
+        for piece in itertools.chain(seq.chunks(), [answer] if answer else []):
+            cache.step({seq: piece}).commit()
+    return seq.reuse
+
+
+def share(reuses):
+    return sum(each.length for each in reuses) / sum(each.matched for each in reuses)
+
+
+def take_turn(cache, chat, text):
+    chat += text(50)
+    reuse = ask(cache, chat, answer := text(50))
+    chat += answer
+    return reuse
+
+
+def test_five_chats_take_turns(cache, text):
+    chats = [text(5000) for _ in range(5)]
+    assert share([take_turn(cache, chat, text) for chat in chats * 4]) > 0.995
+
+
+@pytest.mark.parametrize(("answer", "titles"), [(0, 4), (200, 4), (5, 150)])
+def test_short_requests_do_not_wipe_out_a_long_chat(cache, text, answer, titles):
+    chat = text(30_200)
+    ask(cache, chat[: 30_200 - answer], chat[30_200 - answer :])
+    for _ in range(titles):
+        ask(cache, text(70), text(8))
+    assert ask(cache, chat + text(50)).length == 30_200
+
+
+@pytest.mark.parametrize("tag", [2, 6])
+def test_a_history_that_omits_the_thoughts_and_their_tag(cache, text, tag):
+    chat = text(1850)
+    for turn in range(6):
+        chat += text(53)
+        reuse = ask(cache, chat + TAG[:tag], text(400) + (answer := text(100)))
+        assert reuse.matched == (len(chat) - 153 if turn else 0)
+        assert reuse.length >= reuse.matched - 16
+        chat += answer
+
+
+@pytest.mark.parametrize(("hints", "least"), [([], 19_987), ([20_003], 20_003)])
+@pytest.mark.parametrize("calls", [10, 60])
+def test_a_template_drops_the_thoughts_of_a_tool_loop(cache, text, hints, least, calls):
+    prompt = text(20_003)
+    history = prompt.copy()
+    for number in range(calls):
+        thoughts, call, output = text(300), text(40), text(700)
+        ask(cache, prompt, thoughts + call, checkpoint_at=() if number else hints)
+        prompt, history = prompt + thoughts + call + output, history + call + output
+    assert ask(cache, history + text(30)).length >= least
+
+
+def test_edits_and_other_answers_among_other_chats(cache, text):
+    others, chat, again = [text(4000) for _ in range(3)], text(4000), []
+    for _ in range(5):
+        for question in [*[text(120)] * 2, text(120)]:
+            again.append(ask(cache, chat + question, answer := text(200)))
+            for other in others:
+                take_turn(cache, other, text)
+        chat += question + answer
+    assert share(again) > 0.98
+
+
+@pytest.mark.parametrize("lengths", [[5000] * 12, [20_000] * 5 + [1000] * 7])
+def test_chats_that_have_ended_do_not_hold_the_room(cache, text, lengths):
+    for length in lengths:
+        chats = [text(length) for _ in range(3)]
+        reuses = [take_turn(cache, chat, text) for chat in chats * 6]
+    assert share(reuses) > 0.97
+
+
+def test_a_busy_agent_does_not_wipe_out_idle_chats(cache, text):
+    chats, agent, returns = [text(3000) for _ in range(4)], text(3000), []
+    for _ in range(4):
+        returns += [take_turn(cache, chat, text) for chat in chats]
+        for _ in range(50):
+            take_turn(cache, agent, text)
+    assert share(returns) > 0.9
+
+
+def test_a_hint_that_keeps_being_given_keeps_its_checkpoint(cache, text):
+    system, reused = text(1500), []
+    for _ in range(12):
+        reused.append(ask(cache, system + text(1500), checkpoint_at=[1500]).length)
+        for _ in range(6):
+            ask(cache, text(6000), text(20))
+    assert reused[2:] == [1500] * 10
+
+
+def test_short_checkpoints_take_only_their_own_room(text):
+    cache, prompts = kv.Cache(MODELS["window"], 500_000, tensors=False), []
+    for _ in range(100):
+        prompts.append(text(70))
+        ask(cache, prompts[-1], text(10))
+    assert {cache.peek(prompt).length for prompt in prompts} == {69}
+
+
+def test_idle_slots_hold_states_and_give_way_to_live_sequences(text):
+    cache, prompts = kv.Cache(MODELS["hybrid"], 4096, checkpoints=2), [text(20) for _ in range(9)]
+    for prompt in prompts:
+        serve(cache, prompt)
+    assert cache.stats().checkpoints == cache.stats().pools[1].size == 10
+    live = [append(cache, cache.begin(), [number]) for number in range(10)]
+    assert (cache.stats().checkpoints, cache.stats().pools[1].used) == (0, len(live))
+
+
+def test_a_prompt_is_cut_alike_whatever_the_cache_has_seen(cache, text):
+    def cuts(prompt):
+        with cache.begin(prompt) as seq:
+            return list(map(len, seq.chunks()))
+
+    first = cuts(text(2000))
+    conversations.run(cache, conversations.requests(conversations.KINDS["all at once"], 20))
+    assert cuts(text(2000)) == first
+    assert first[:3] == [512] * 3
+    assert first[3:] in ([463, 1], [448, 15, 1])  # a state needs one more cut than a window
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(
+    ("kind", "count"),
+    [
+        ("all at once", 150),
+        *(pytest.param(kind, 400, marks=pytest.mark.slow) for kind in conversations.KINDS),
+    ],
+)
+def test_each_kind_of_traffic(model, kind, count):
+    cache = kv.Cache(MODELS[model], 1_000_000, tensors=False)
+    requests = conversations.requests(conversations.KINDS[kind], count)
+    reused, matched = conversations.run(cache, requests)
+    assert reused >= 0.9 * matched
+    cache.check()
+
+
+@pytest.mark.parametrize("layers", MODELS.values())
+@pytest.mark.parametrize(
+    ("advice", "settings", "hints"),
+    [
+        ("lower checkpoint_interval", {"checkpoint_interval": 500}, ()),
+        ("checkpoint_at=[1500]", {}, [1500]),
+    ],
+)
+def test_the_advice_on_a_miss_helps(layers, advice, settings, hints, text):
+    first, reuses = text(4000), []
+    for own_settings, own_hints in (({}, ()), (settings, hints)):
+        cache = kv.Cache(layers, 500_000, tensors=False, **own_settings)
+        simulate(cache, first, checkpoint_at=own_hints)
+        reuses.append(cache.peek(first[:1500] + text(10)))
+    assert advice in str(reuses[0])
+    assert (reuses[0].length, reuses[1].length) == (0, 1500)
