@@ -109,7 +109,7 @@ class Forecast:
         }
         middle = (resend - self._message) // self._batch * self._batch  # where a chunk ends anyway
         is_hinted = any(middle - self._batch <= at < tail for at in hints)
-        if resend - matched > self._batch and not is_hinted:
+        if matched < min(middle, resend - self._batch) and not is_hinted:
             turn.middle = middle
         if (landmark := match.last_landmark()) and (last := landmark.conversation.last_turn):
             self._follow(turn, last, landmark, matched)

@@ -276,3 +276,11 @@ def test_any_text_may_name_a_model_or_a_state(path):
         step.state(0, seq)[name] = [3, 4]
     seq.save(path)
     assert cache.load(path).state(0)[name].tolist() == [3, 4]
+
+
+@pytest.mark.parametrize("length", [6, 70])
+def test_a_prompt_that_is_still_to_be_computed_comes_back_with_its_cuts(tmp_path, length):
+    cache = kv.Cache(MIXES["full+state"], 256, max_batch=4, model_id="toy")
+    seq = cache.begin(tokens(length))
+    seq.save(tmp_path / "saved")
+    assert list(map(len, cache.load(tmp_path / "saved").chunks())) == list(map(len, seq.chunks()))
