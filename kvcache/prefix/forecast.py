@@ -142,7 +142,7 @@ class Forecast:
         if share:
             self._ranking.bet(checkpoint, ANYWHERE * share)
         if checkpoint.length == turn.partings.get(FollowUp.RESEND):
-            self._prize(checkpoint)
+            self._value_exactness(checkpoint)
             self._checkpoints.last_to_go = checkpoint
         elif checkpoint.length == turn.partings.get(FollowUp.EDIT) and not turn.number:
             self._ranking.bet(checkpoint, _SHARED)
@@ -170,7 +170,7 @@ class Forecast:
     def end(self, turn: Turn, cursor: PrefixCursor) -> None:
         """A turn has ended at `cursor`, and now waits for its follow-up."""
         if (last := cursor.last_checkpoint(cursor.length)) and last.length == cursor.length:
-            self._prize(last)
+            self._value_exactness(last)
         self.place_bets(turn, cursor)
         self._habits.note_end(turn.kind)
         place = cursor.back_to(turn.landmark or cursor.length)
@@ -211,7 +211,7 @@ class Forecast:
             landmark.conversation = Conversation(last)
         turn.conversation = landmark.conversation
 
-    def _prize(self, checkpoint: Checkpoint) -> None:
+    def _value_exactness(self, checkpoint: Checkpoint) -> None:
         """An exact hit saves a pass and keeps the same bits, however few tokens it gains."""
         checkpoint.least_gain = max(checkpoint.least_gain, min(self._pass, checkpoint.length / 8))
 

@@ -38,11 +38,11 @@ NO_TALLY: Tally = (0.0,) * len(FollowUp)
 
 _PRIOR: Tally = (4, 1.5, 1.5, 0.5, 0.5)  # what is believed before any traffic, as so many requests
 _MEMORY, _CONVERSATION_MEMORY = 128, 8  # in follow-ups
-_RETURNS = 0.4, 0.9  # how often a first turn, and a later one, is believed to be followed up
-_DOUBT = 6  # a rate of return is trusted after about this many turns
-_BORROWED = 3  # all the other conversations count as this many turns of a conversation's own
+_PRIOR_RETURNS = 0.4, 0.9  # how often a first turn, and a later one, is believed to be followed up
+_PRIOR_TURNS = 6  # a rate of return is trusted after about this many turns
+_POOLED_TURNS = 3  # all the other conversations count as this many turns of a conversation's own
 _LEAST_HALF_LIFE = 8  # in requests
-_PATIENCE = 0.7
+_HALF_LIFE_PER_WAIT = 0.7
 
 
 class Habits:
@@ -55,17 +55,19 @@ class Habits:
 
     @property
     def half_life(self) -> float:
-        """In requests: twice the usual wait for a follow-up, in which long waits weigh more."""
-        return max(_PATIENCE * self._squared_waits / (self._waits or 1), _LEAST_HALF_LIFE)
+        """In requests. It follows the mean wait for a follow-up; long waits weigh more."""
+        wait = self._squared_waits / (self._waits or 1)
+        return max(_HALF_LIFE_PER_WAIT * wait, _LEAST_HALF_LIFE)
 
     def chances(self, kind: Kind, own: Tally) -> list[float]:
         """Of each `FollowUp`, after a `kind` of turn in a conversation with its `own` tally."""
         common = [seen + believed for seen, believed in zip(self._tally, _PRIOR, strict=True)]
-        share = _BORROWED / sum(common)
-        returns = _RETURNS[bool(kind.earlier_turns)]
+        share = _POOLED_TURNS / sum(common)
+        returns = _PRIOR_RETURNS[bool(kind.earlier_turns)]
         for group in (kind.earlier_turns, kind):
-            returns = (self._followed[group] + _DOUBT * returns) / (self._ended[group] + _DOUBT)
-        scale = min(returns, 1) / (sum(own) + _BORROWED)
+            followed = self._followed[group] + _PRIOR_TURNS * returns
+            returns = followed / (self._ended[group] + _PRIOR_TURNS)
+        scale = min(returns, 1) / (sum(own) + _POOLED_TURNS)
         return [(mine + share * all) * scale for mine, all in zip(own, common, strict=True)]
 
     def note_end(self, kind: Kind) -> None:
