@@ -14,7 +14,7 @@ PACKAGE = Path(__file__).parent.parent / "kvcache"
 LEVELS = [
     "__main__",
     "cli",
-    "engine conformance lessons replay",
+    "engine conformance lessons replay servers",
     "__init__",
     "hf",
     "models",

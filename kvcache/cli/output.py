@@ -34,8 +34,8 @@ def note(text: str) -> None:
 def say(text: str = "", indent: str = "") -> None:
     """A paragraph, wrapped to the terminal."""
     width = min(shutil.get_terminal_size().columns, 100)
-    wrapped = textwrap.fill(plain(text), width, initial_indent=indent, subsequent_indent=indent)
-    print(wrapped, flush=True)
+    wrapper = textwrap.TextWrapper(width, indent, indent, break_on_hyphens=False)
+    print(wrapper.fill(plain(text)), flush=True)
 
 
 def as_json(result: object) -> None:

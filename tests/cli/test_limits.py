@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from kvcache.models import logs
+from kvcache.models.logs import events
 from kvcache.replay import records, trace
 from tests.cli.test_plan_log import LLAMA_CPP
 from tests.cli.test_replay import MOONCAKE, totals
@@ -88,7 +89,7 @@ def test_a_trace_larger_than_the_memory_is_streamed(tmp_path):
 
 @pytest.mark.parametrize("offset", range(0, 900, 97))
 def test_a_load_is_read_wherever_a_block_of_the_log_ends(cli, tmp_path, offset):
-    for edge in (logs._BLOCK, logs._BLOCK - logs._LONGEST_EVENT):
+    for edge in (events._BLOCK, events._BLOCK - events._LONGEST_EVENT):
         (tmp_path / "log").write_text("x" * (edge - offset) + "\n" + LLAMA_CPP + NOISE * 100)
         (load,) = json.loads(cli("plan", "--log", tmp_path / "log", "--json")[1])["loads"]
         assert (load["total_bytes"], sum(load["devices"].values())) == (2734 * MIB,) * 2
@@ -104,7 +105,7 @@ def test_a_record_is_read_wherever_a_block_of_the_trace_ends(cli, tmp_path, bloc
 
 def test_too_many_requests_or_loads_are_refused(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(trace, "MOST_REQUESTS", 1)
-    monkeypatch.setattr(logs, "_MOST_EVENTS", 3)
+    monkeypatch.setattr(logs, "_MOST_LOAD_LINES", 3)
     for command, text in (("replay", MOONCAKE), ("plan --log", LLAMA_CPP)):
         (tmp_path / "file").write_text(text)
         status, _, err = cli(*command.split(), tmp_path / "file")

@@ -1,0 +1,82 @@
+import json
+import re
+import subprocess
+import sys
+
+import httpx
+import pytest
+
+from tests.cli.conftest import cli  # noqa: F401
+from tests.integration.model_servers import llama_server, ollama
+
+pytestmark = pytest.mark.integration
+
+
+@pytest.fixture
+def run(cli):  # noqa: F811
+    def run(*arguments):
+        status, out, err = cli(*arguments, "--json")
+        assert out, err
+        return status, json.loads(out)
+
+    return run
+
+
+@pytest.mark.parametrize(("server", "name"), [(llama_server, "llama-server"), (ollama, "Ollama")])
+def test_full_attention_gives_no_finding_on_five_seeds(run, tmp_path, server, name):
+    with server(tmp_path, "llama") as url:
+        for seed in range(5):
+            status, report = run("check", url, "--seed", seed)
+            assert (status, report["server"], report["findings"]) == (0, name, [])
+            assert {each["output"] for each in report["probes"]} == {"same"}
+            assert all(each["reused_tokens"] > 1000 for each in report["probes"][:3])
+    assert run("plan", "--log", tmp_path / "log")[0] == 0
+
+
+def test_llama_servers_checkpoints_keep_a_window_models_resends(run, tmp_path):
+    with llama_server(tmp_path, "gemma3") as url:
+        assert run("check", url)[1]["findings"] == []
+
+
+@pytest.mark.parametrize(
+    ("server", "options", "advice"),
+    [(llama_server, ["--ctx-checkpoints", 0, "-lv", 4], "--ctx-checkpoints"), (ollama, [], "0.30")],
+)
+def test_a_window_model_loses_reuse(run, tmp_path, server, options, advice):
+    with server(tmp_path, "gemma3", *options) as url:
+        status, report = run("check", url)
+        finding = report["findings"][-1]
+        script = subprocess.run(
+            [sys.executable, "-IS", "-c", finding["script"]], capture_output=True
+        )
+    assert (status, {each["rule"] for each in report["findings"]}) == (1, {"reuse"})
+    assert (finding["probe"], advice in finding["message"]) == ("resend after a long answer", True)
+    assert (script.returncode, len(script.stdout.splitlines())) == (0, 2)
+    status, log = run("plan", "--log", tmp_path / "log")
+    assert (status, any("window" in each for each in log["findings"])) == (1, True)
+
+
+@pytest.mark.parametrize(("flash", "status"), [("on", 0), ("off", 1)])
+def test_llama_servers_log_with_q8_0_granted_and_refused(run, tmp_path, flash, status):
+    options = "-lv", 4, "-ctk", "q8_0", "-ctv", "q8_0", "-fa", flash
+    for _ in range(30):  # it crashes after a refusal, sometimes before its log is written
+        with llama_server(tmp_path, "llama", *options):
+            pass
+        if re.search("listening|failed to create context", (tmp_path / "log").read_text()):
+            break
+    found, log = run("plan", "--log", tmp_path / "log", "--cache-type", "q8_0")
+    assert found == status
+    if status:
+        assert "flash" in log["findings"][0].lower()
+    else:
+        assert log["total_bytes"] == pytest.approx(8192 * 2 * 2 * 64 * 34 / 32, rel=0.01)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3"])
+@pytest.mark.parametrize(("flash", "format"), [(1, "q8_0"), (0, "f16")])
+def test_ollamas_log_with_q8_0_granted_and_refused(run, tmp_path, architecture, flash, format):
+    with ollama(tmp_path, architecture, KV_CACHE_TYPE="q8_0", FLASH_ATTENTION=flash) as url:
+        body = {"model": "tiny", "prompt": "Hi", "raw": True, "options": {"num_predict": 1}}
+        httpx.post(f"{url}/api/generate", json=body, timeout=60, trust_env=False).raise_for_status()
+    status, log = run("plan", "--log", tmp_path / "log")
+    assert (status, [load["k"] for load in log["loads"]]) == (1 - flash, [[format]])
