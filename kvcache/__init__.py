@@ -13,7 +13,7 @@ from kvcache.errors import (
     RewindError,
     UnsupportedError,
 )
-from kvcache.layers import Attention, Recurrent, Rope, Shared
+from kvcache.layers import Attention, Parallel, Recurrent, Rope, Shared
 from kvcache.models.sizes import Plan, plan
 from kvcache.models.sources import layers_from_config
 from kvcache.pictures.canvas import Picture
@@ -33,6 +33,7 @@ __all__ = [
     "CorruptDataError",
     "InvalidInputError",
     "KVCacheError",
+    "Parallel",
     "Picture",
     "Plan",
     "PoolKind",

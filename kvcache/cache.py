@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from kvcache._util import inputs, memory
 from kvcache._util.inputs import Label
 from kvcache.core import audit
+from kvcache.core.bidirectional import Bidirectional
 from kvcache.core.gate import Gate
 from kvcache.core.manager import Manager
 from kvcache.core.pools import Pool
@@ -135,18 +136,22 @@ class Cache:
         adapter: Label | None = None,
         media: Iterable[tuple[int, int, Label]] = (),
         positions: ArrayLike | None = None,
+        bidirectional: Iterable[tuple[int, int]] = (),
         checkpoint_at: ArrayLike | Set[int] = (),
     ) -> Sequence:
         """Start a sequence at the longest prefix of `prompt` that every layer can resume.
 
-        A prefix is reused only under the same `salt`, `adapter`, `positions` and `media`, which
-        are (start, stop, digest) triples. `checkpoint_at` names lengths where later prompts will
-        part from this one. It never runs out of room: it reuses less instead.
+        A prefix is reused only under the same `salt`, `adapter`, `positions`, `media`, which are
+        (start, stop, digest) triples, and `bidirectional` (start, stop) spans. The tokens of such
+        a span see each other, and no step, hit or truncation ends inside one.
+
+        `checkpoint_at` names lengths where later prompts will part from this one. `begin` never
+        runs out of room: it reuses less instead.
 
         Feed the rest of the prompt with `seq.chunks()`. It stops where checkpoints are due, and
         one is taken only when a step ends exactly there.
         """
-        checked = _checked_prompt(prompt, salt, adapter, media, positions)
+        checked = _checked_prompt(prompt, salt, adapter, media, positions, bidirectional)
         due = inputs.lengths("checkpoint_at", checkpoint_at)
         return self._gate.hand_out(self._new_sequence, Manager.begin, checked, due)
 
@@ -158,9 +163,10 @@ class Cache:
         adapter: Label | None = None,
         media: Iterable[tuple[int, int, Label]] = (),
         positions: ArrayLike | None = None,
+        bidirectional: Iterable[tuple[int, int]] = (),
     ) -> Reuse:
         """What `begin` would reuse from memory now. It changes nothing, and asks no store."""
-        checked = _checked_prompt(prompt, salt, adapter, media, positions)
+        checked = _checked_prompt(prompt, salt, adapter, media, positions, bidirectional)
         return self._gate.read(Manager.peek, checked)
 
     def step(self, batch: Mapping[Sequence, ArrayLike]) -> Step:
@@ -246,12 +252,15 @@ class Cache:
         return f"<Cache of {len(self.layers)} layers: {', '.join(pools)}>"
 
 
-def _checked_prompt(prompt: Any, salt: Any, adapter: Any, media: Any, positions: Any) -> Prompt:
+def _checked_prompt(
+    prompt: Any, salt: Any, adapter: Any, media: Any, positions: Any, bidirectional: Any
+) -> Prompt:
     tokens = inputs.ids("the prompt's token ids", prompt)
     return Prompt(
         tokens,
         None if positions is None else inputs.ordered_positions(positions, len(tokens)),
         tuple(Media(*item) for item in inputs.media(media, len(tokens))),
+        Bidirectional(inputs.spans("bidirectional", bidirectional, len(tokens))),
         scope_for(
             None if salt is None else inputs.label("salt", salt),
             None if adapter is None else inputs.label("adapter", adapter),

@@ -111,6 +111,24 @@ class Recurrent:
 
 
 @dataclass(frozen=True)
+class Parallel:
+    """A layer with both attention and a recurrent state, as in Falcon-H1.
+
+    It answers the calls of both kinds.
+    """
+
+    attention: Attention
+    recurrent: Recurrent
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.attention, Attention) and isinstance(self.recurrent, Recurrent)):
+            raise InvalidInputError(
+                "Parallel takes an Attention and then a Recurrent, not "
+                f"{self.attention!r} and {self.recurrent!r}"
+            )
+
+
+@dataclass(frozen=True)
 class Shared:
     """A layer that attends on the rows of layer `source`, and stores nothing."""
 
@@ -120,7 +138,19 @@ class Shared:
         _set(self, "source", inputs.integer("source", self.source))
 
 
-Layer: TypeAlias = Attention | Recurrent | Shared | None
+Layer: TypeAlias = Attention | Recurrent | Parallel | Shared | None
+
+
+def attention_layers(layers: Iterable[Layer]) -> dict[int, Attention]:
+    """By layer number, the attention of each layer that stores rows."""
+    parts = (each.attention if isinstance(each, Parallel) else each for each in layers)
+    return {number: part for number, part in enumerate(parts) if isinstance(part, Attention)}
+
+
+def recurrent_layers(layers: Iterable[Layer]) -> dict[int, Recurrent]:
+    """By layer number, the recurrent part of each layer that keeps a state."""
+    parts = (each.recurrent if isinstance(each, Parallel) else each for each in layers)
+    return {number: part for number, part in enumerate(parts) if isinstance(part, Recurrent)}
 
 
 def value_dim(layer: Attention) -> int:
@@ -145,14 +175,14 @@ def checked_layers(layers: Iterable[Layer]) -> tuple[Layer, ...]:
     listed = tuple(layers) if np.iterable(layers) else ()
     if not listed:
         raise InvalidInputError("layers must be a list with one entry for each layer of the model")
+    with_rows = attention_layers(listed)
     for number, layer in enumerate(listed):
-        if not isinstance(layer, Attention | Recurrent | Shared | None):
+        if not isinstance(layer, Attention | Recurrent | Parallel | Shared | None):
             raise InvalidInputError(
-                f"layer {number} must be Attention, Recurrent, Shared or None, not {layer!r}"
+                f"layer {number} must be Attention, Recurrent, Parallel, Shared or None, "
+                f"not {layer!r}"
             )
-        if isinstance(layer, Shared) and not (
-            layer.source < len(listed) and isinstance(listed[layer.source], Attention)
-        ):
+        if isinstance(layer, Shared) and layer.source not in with_rows:
             raise InvalidInputError(
                 f"layer {number} shares layer {layer.source}, which is not an Attention layer"
             )

@@ -71,6 +71,7 @@ class Sequence:
 
         Pieces end where checkpoints are due, and do not split a media span that fits in one. The
         last token comes alone, as it does when the prompt is resent, so both give the same bits.
+        A bidirectional span always comes whole, even if it is longer than `size`.
         """
         self._live()
         most = self._tensors.layout.settings.max_batch

@@ -8,7 +8,7 @@ import itertools
 import numpy as np
 
 import kvcache as kv
-from tests.support import books, visible
+from tests.support import books, parts_of, visible
 
 
 def hashes(tokens):
@@ -21,16 +21,17 @@ class PagedEngine:
         self.cache, self.computed, self.tables = cache, 0, {}
         self.page_size = books(cache).settings.page_size
         pools = cache.stats().pools
-        self.arrays = {n: np.full(pool.size, -1) for pool in pools for n in pool.layers}
+        self.arrays = {n: np.full(pool.size, -1) for pool in pools[::-1] for n in pool.layers}
+        self.states = np.full((len(cache.layers), pools[-1].size), -1)
 
     def step(self, batch, abort=False):
         rows = [hashes([*seq.tokens, *new]) for seq, new in batch.items()]
         with self.cache.step(batch) as step:
-            for number, layer in enumerate(self.cache.layers):
+            for number, layer in parts_of(self.cache.layers):
                 if isinstance(layer, kv.Attention):
-                    self._attend(step, number, batch, rows)
+                    self._attend(step, number, layer, batch, rows)
                 elif isinstance(layer, kv.Recurrent):
-                    array = self.arrays[number]
+                    array = self.states[number]
                     for seq, own, *slots in zip(
                         batch, rows, *step.state_slots(number), strict=True
                     ):
@@ -52,7 +53,7 @@ class PagedEngine:
         self.cache.check()
         return seq.reuse
 
-    def _attend(self, step, number, batch, rows):
+    def _attend(self, step, number, layer, batch, rows):
         table = self.tables[number] = step.table(number)
         array, size = self.arrays[number], self.page_size
         array[table.copies[:, 1]] = array[table.copies[:, 0]]
@@ -62,6 +63,6 @@ class PagedEngine:
         for seq, own, pages in zip(batch, rows, table.pages, strict=True):
             cells, mine = (pages[:, None] * size + np.arange(size)).ravel(), step.rows(seq)
             keys, expected = [*seq.positions, *step.positions[mine]], np.array(own[1:])
-            masks = visible(self.cache.layers[number], step.positions[mine], keys)
+            masks = visible(layer, step.positions[mine], keys)
             for (first, stop), mask in zip(table.visible.T[mine], masks, strict=True):
                 assert np.array_equal(array[cells[first:stop]], expected[mask])

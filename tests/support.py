@@ -7,6 +7,7 @@ import gguf
 import numpy as np
 
 import kvcache as kv
+from kvcache.layers import attention_layers, recurrent_layers
 
 ROPE = kv.Rope()
 FULL = kv.Attention(1, 32, rope=ROPE)
@@ -28,6 +29,7 @@ MIXES = {
     "state": [STATE],
     "full+window": [window(8), FULL],
     "full+state": [STATE, FULL],
+    "parallel": [kv.Parallel(window(8), STATE), kv.Parallel(FULL, STATE), kv.Shared(1)],
     "everything": [window(8), FULL, chunk(12), STATE, window(5), kv.Shared(0), None],
 }
 
@@ -113,9 +115,14 @@ def state_after(new, state=(0, 0)):
     return [digest, count + len(new)]
 
 
+def parts_of(layers):
+    """Each layer's number with its attention, and with its recurrent part."""
+    return [*attention_layers(layers).items(), *recurrent_layers(layers).items()]
+
+
 def compute(cache, step, batch):
     """Do a step's work in every layer."""
-    for number, layer in enumerate(cache.layers):
+    for number, layer in parts_of(cache.layers):
         if isinstance(layer, kv.Attention):
             parts = [rows_of([*s.tokens, *new], len(new), layer) for s, new in batch.items()]
             k, v = (np.concatenate(half) for half in zip(*parts, strict=True))
@@ -163,7 +170,7 @@ def simulate(cache, prompt, answer=(), **identity):
 
 def assert_cold(cache, seq):
     """An unedited sequence holds what computing it from nothing gives, to within f16."""
-    for number, layer in enumerate(cache.layers):
+    for number, layer in parts_of(cache.layers):
         if isinstance(layer, kv.Recurrent):
             assert seq.state(number)["sum"].tolist() == state_after(seq.tokens)
         elif isinstance(layer, kv.Attention):
@@ -183,7 +190,7 @@ def snapshot(cache, *sequences):
     seen = []
     for seq in sequences:
         seen += [seq.tokens.tolist(), seq.positions.tolist()]
-        for number, layer in enumerate(cache.layers):
+        for number, layer in parts_of(cache.layers):
             if isinstance(layer, kv.Attention):
                 seen += [half.tobytes() for half in seq.read(number)]
             elif isinstance(layer, kv.Recurrent):

@@ -94,8 +94,8 @@ def test_the_walk_in_the_docs_names_each_file_that_a_token_passes():
 
 PUBLIC = {
     "kvcache": "Attention Cache CacheFullError CorruptDataError InvalidInputError KVCacheError "
-    "Picture Plan PoolKind PoolStats Reason Recurrent Reuse RewindError Rope Sequence Shared Stats "
-    "Step Table UnsupportedError dequantize hf layers_from_config plan quantize",
+    "Parallel Picture Plan PoolKind PoolStats Reason Recurrent Reuse RewindError Rope Sequence "
+    "Shared Stats Step Table UnsupportedError dequantize hf layers_from_config plan quantize",
     "kvcache.cells": "CellArray PositionIndex",
     "kvcache.cli": "main",
     "kvcache.conformance": "Adapter Feed Finding Refused Report Setup check replay",

@@ -124,23 +124,29 @@ def label(name: str, value: Any) -> Label:
 
 def media(given: Any, length: int) -> list[tuple[int, int, Label]]:
     """(start, stop, digest) triples in order, which lie apart in a prompt of `length` tokens."""
-    items = []
+    items = spans("media", given, length, "digest")
+    return [(start, stop, label("a media digest", digest)) for start, stop, digest in items]
+
+
+def spans(name: str, given: Any, length: int, *more: str) -> list[Any]:
+    """(start, stop, *more) tuples in order, which lie apart in a prompt of `length` tokens."""
+    items, parts = [], ("start", "stop", *more)
     for item in given if np.iterable(given) else [given]:
-        if not (isinstance(item, tuple | list) or np.ndim(item) == 1) or len(item) != 3:
+        if not (isinstance(item, tuple | list) or np.ndim(item) == 1) or len(item) != len(parts):
             raise InvalidInputError(
-                f"media must be a list of (start, stop, digest), but has {reprlib.repr(item)}"
+                f"{name} must be a list of ({', '.join(parts)}), but has {reprlib.repr(item)}"
             )
-        start, stop = (integer("a media span's bound", bound) for bound in item[:2])
+        start, stop = (integer(f"a {name} span's bound", bound) for bound in item[:2])
         if not start < stop <= length:
             raise InvalidInputError(
-                f"the media span ({start}, {stop}) must cover some of the prompt's "
+                f"the {name} span ({start}, {stop}) must cover some of the prompt's "
                 f"{length:,} tokens, and nothing beyond them"
             )
-        items.append((start, stop, label("a media digest", item[2])))
+        items.append((start, stop, *item[2:]))
     items.sort(key=operator.itemgetter(0))
     for before, after in itertools.pairwise(items):
         if after[0] < before[1]:
-            raise InvalidInputError(f"the media spans {before[:2]} and {after[:2]} overlap")
+            raise InvalidInputError(f"the {name} spans {before[:2]} and {after[:2]} overlap")
     return items
 
 

@@ -112,15 +112,16 @@ class Adapter:
     """`begin(seq)` starts an empty sequence.
 
     To have prefix reuse checked, take a second parameter, `prompt`, and return how many of its
-    tokens the sequence starts with. Also name any of `salt`, `adapter`, `media`, `positions` and
-    `checkpoint_at` that the cache knows, each with a default.
+    tokens the sequence starts with. Also name any of `salt`, `adapter`, `media`, `positions`,
+    `bidirectional` and `checkpoint_at` that the cache knows, each with a default.
     """
 
     def step(self, feed: Feed) -> Any:
         """Add tokens to a sequence.
 
         Return None; or a dict by layer of the attention of `feed.q`, or of a recurrent layer's new
-        state; or, if there is a `cold`, the last token's logits.
+        state, or for a `Parallel` layer a tuple of both; or, if there is a `cold`, the last token's
+        logits.
         """
         raise NotImplementedError
 

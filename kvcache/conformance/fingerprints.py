@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from kvcache._util.arrays import Array, Floats
-from kvcache.conformance.reference import Row, visible
+from kvcache.conformance.reference import Row, after_span, visible
 from kvcache.layers import Attention, Recurrent, Rope
 
 _MODULUS = 65_521  # states are whole numbers below this, which float32 adds exactly
@@ -53,7 +53,8 @@ def attention(number: int, layer: Attention, rows: list[Row], q: Floats) -> Arra
     )
     out = []
     for stop, query in enumerate(q, len(rows) - len(q) + 1):
-        seen = slice(stop - len(visible(layer, rows[:stop], rows[stop - 1].position)), stop)
+        first = stop - len(visible(layer, rows[:stop], rows[stop - 1].position))
+        seen = slice(first, after_span(rows, stop))
         weights = np.exp(keys[:, seen] @ query[:, :, None] / layer.head_dim**0.5).swapaxes(1, 2)
         out.append((weights @ values[:, seen])[:, 0] / weights.sum(axis=2))
     return np.array(out)

@@ -7,8 +7,15 @@ means, whatever its layout and whatever it chose to evict.
 from dataclasses import dataclass, replace
 
 from kvcache.conformance.adapter import Setup
-from kvcache.conformance.reference import Reference, Row, Sequence, reusable
-from kvcache.layers import Attention, Recurrent
+from kvcache.conformance.reference import (
+    Reference,
+    Row,
+    Sequence,
+    before_span,
+    reusable,
+    splits_span,
+)
+from kvcache.layers import attention_layers, recurrent_layers
 
 
 @dataclass
@@ -24,8 +31,8 @@ class Standing:
 class Promises:
     def __init__(self, setup: Setup, reference: Reference) -> None:
         self._setup, self._live = setup, reference.sequences
-        attention = [layer for layer in setup.layers if isinstance(layer, Attention)]
-        self.recurrent = any(isinstance(layer, Recurrent) for layer in setup.layers)
+        attention = attention_layers(setup.layers).values()
+        self.recurrent = bool(recurrent_layers(setup.layers))
         self.movable = all(layer.rope for layer in attention)
         self._has_full = any(not (layer.window or layer.chunk) for layer in attention)
         windows = setup.exact_recent or any(each.window or each.chunk for each in attention)
@@ -58,6 +65,7 @@ class Promises:
         standing, sequence = self.standings[seq], self._live[seq]
         return (seq, length) == self.nearest or (
             self.made("rewind")
+            and not splits_span(sequence.rows, length)
             and (
                 not self._bounded
                 or length in (0, len(sequence.rows), standing.pin)
@@ -72,7 +80,7 @@ class Promises:
         if not self._bounded:
             roomy = self._taken <= self._setup.capacity
             stored = len(reusable(sequence, self._stored))
-            stored -= stored % self._setup.block_size
+            stored = before_span(sequence.prompt, stored - stored % self._setup.block_size)
             return max(len(reusable(sequence, self._released)), stored) if roomy else 0
         whole = possible and len(possible) == len(sequence.prompt) - 1
         is_resend = whole and self._resend and possible[-1].fingerprint == self._resend[1]

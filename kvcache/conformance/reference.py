@@ -27,6 +27,8 @@ class Row:
     token: int
     position: int
     fingerprint: int
+    span: int = 0
+    """Names the bidirectional span that it is in; 0 for none."""
     moves: int = 0
 
 
@@ -37,6 +39,7 @@ class Input:
     token: int
     position: int
     content: int = 0
+    span: int = 0
 
 
 @dataclass
@@ -84,8 +87,8 @@ class Sequence:
                 given = self.prompt[index]
             else:
                 given = Input(token, new[-1].position + 1 if new else self.next_position)
-            fingerprint = hash((past, given.token, given.position, given.content))
-            new.append(Row(given.token, given.position, fingerprint))
+            fingerprint = hash((past, given.token, given.position, given.content, given.span))
+            new.append(Row(given.token, given.position, fingerprint, given.span))
             past = hash((past, fingerprint, given.position))
         return new
 
@@ -131,6 +134,7 @@ def new_sequence(
     adapter: str | None = None,
     media: Any = (),
     positions: list[int] | None = None,
+    bidirectional: Any = (),
     checkpoint_at: Any = (),
 ) -> Sequence:
     """A sequence with all of its prompt ahead of it. Where checkpoints fall changes no row."""
@@ -139,6 +143,9 @@ def new_sequence(
         inside = [(start, stop, digest) for start, stop, digest in media if start <= index < stop]
         position = positions[index] if positions else index
         inputs.append(Input(token, position, _number(inside) if inside else 0))
+    for start, stop in bidirectional:  # each of its rows depends on all of it
+        name = _number((start, inputs[start:stop]))
+        inputs[start:stop] = [replace(given, span=name) for given in inputs[start:stop]]
     return Sequence(_number((salt, adapter)), [], inputs)
 
 
@@ -153,7 +160,25 @@ def reusable(sequence: Sequence, available: set[int]) -> list[Row]:
         if row.fingerprint not in available:
             break
         rows.append(row)
-    return rows
+    return rows[: before_span(sequence.prompt, len(rows))]
+
+
+def splits_span(tokens: list[Row] | list[Input], length: int) -> bool:
+    """Whether the first `length` tokens end inside a bidirectional span. No sequence may."""
+    return 0 < length < len(tokens) and tokens[length - 1].span == tokens[length].span != 0
+
+
+def before_span(tokens: list[Row] | list[Input], length: int) -> int:
+    while splits_span(tokens, length):
+        length -= 1
+    return length
+
+
+def after_span(tokens: list[Row] | list[Input], length: int) -> int:
+    """Also how many tokens the one at `length - 1` can see, since it sees the rest of its span."""
+    while splits_span(tokens, length):
+        length += 1
+    return length
 
 
 def visible(layer: Attention, rows: list[Row], position: int) -> list[Row]:

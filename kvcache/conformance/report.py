@@ -27,7 +27,7 @@ class Finding:
     def script(self) -> str:
         operations = "".join(f"    {operation!r},\n" for operation in self.operations)
         return (
-            "from kvcache import Attention, Recurrent, Rope, Shared\n"
+            "from kvcache import Attention, Parallel, Recurrent, Rope, Shared\n"
             "from kvcache.conformance import Setup, replay\n\n"
             f"setup = {source(self.setup)}\n"
             f"replay({self.target!r}, setup, [\n{operations}])\n"

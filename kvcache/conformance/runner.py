@@ -14,7 +14,16 @@ from kvcache.conformance import fingerprints
 from kvcache.conformance.adapter import Feed, Refused, Setup
 from kvcache.conformance.engine import Engine
 from kvcache.conformance.promises import Promises, Standing
-from kvcache.conformance.reference import Reference, Row, Sequence, in_order, new_sequence, reusable
+from kvcache.conformance.reference import (
+    Reference,
+    Row,
+    Sequence,
+    after_span,
+    in_order,
+    new_sequence,
+    reusable,
+    splits_span,
+)
 from kvcache.conformance.targets import Description
 from kvcache.conformance.views import Views
 from kvcache.conformance.violation import Violation
@@ -95,12 +104,14 @@ class Runner:
         model = self.live[arguments[0]]
         if name == "truncate" and arguments[1] > len(model.rows):
             return None
-        if name in EDITS and not self.promises.made("guards") and self._objection(name, *arguments):
+        guarded = name in (*EDITS, "truncate") and not self.promises.made("guards")
+        if guarded and self._objection(name, *arguments):
             return None
         return operation
 
     def _continuing(self, seq: int, tokens: list[int]) -> list[int]:
-        due = [given.token for given in self.live[seq].prompt[: len(tokens)]]
+        prompt = self.live[seq].prompt
+        due = [given.token for given in prompt[: after_span(prompt, len(tokens))]]
         return due + tokens[len(due) :]
 
     def _call(self, owed: str | None, method: str, *args: Any, **kwargs: Any) -> Any:
@@ -127,6 +138,9 @@ class Runner:
             raise Violation(
                 "hit", f"sequence {seq} reused too much", f"at most {len(possible)}", hit
             )
+        if splits_span(model.prompt, hit):
+            what = f"sequence {seq}'s hit ends inside a bidirectional span"
+            raise Violation("hit", what, "a length outside it", hit)
         if hit < (least := self.promises.least_hit(model, possible)):
             raise Violation("reuse", f"sequence {seq} reused too little", f"at least {least}", hit)
         self.tally["hit", "done"] += hit > 0
@@ -191,13 +205,19 @@ class Runner:
                     "rewind", "`nearest` is out of range", f"below {length}", refusal.nearest
                 ) from None
             raise
+        if objection := self._objection("truncate", seq, length):
+            raise _unguarded("truncate", objection)
         self.live[seq].truncate(length)
         self.promises.truncated(seq, length)
 
     def _objection(self, how: str, seq: int, *arguments: Any) -> str | None:
-        """Why an edit cannot be right."""
+        """Why an edit or a truncation cannot be right."""
         model = self.live[seq]
-        rows = model.edited(how, *arguments)
+        rows = model.rows[: arguments[0]] if how == "truncate" else model.edited(how, *arguments)
+        if rows == model.rows[: len(rows)] and splits_span(model.rows, len(rows)):
+            return "it ends the sequence inside a bidirectional span"
+        if how == "truncate":
+            return None
         if self.promises.recurrent:
             return "a recurrent state has taken in every token"
         if model.prompt:
@@ -216,9 +236,7 @@ class Runner:
         owed = "room" if not objection and self.promises.edit_fits(moved) else None
         self._call(owed, how, seq, *arguments)
         if objection and rows != model.rows:
-            raise Violation(
-                "guards", f"{how} was accepted, though {objection}", "a refusal", "success"
-            )
+            raise _unguarded(how, objection)
         if rows != model.rows:
             model.rows = rows
             self.promises.edited(seq)
@@ -249,6 +267,10 @@ class Runner:
     def _restart(self) -> None:
         self._call(None, "restart")
         self.promises.restarted()
+
+
+def _unguarded(how: str, objection: str) -> Violation:
+    return Violation("guards", f"{how} was accepted, though {objection}", "a refusal", "success")
 
 
 def run_script(

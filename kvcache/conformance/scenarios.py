@@ -11,7 +11,7 @@ from typing import Any
 
 from kvcache.conformance.runner import Runner
 from kvcache.conformance.targets import IDENTITY
-from kvcache.layers import Attention
+from kvcache.layers import attention_layers
 
 _Prompt = tuple[list[int], dict[str, Any]]
 _IDENTITY = IDENTITY[1:]
@@ -28,9 +28,7 @@ class Scenarios:
         self._prompts: list[_Prompt] = []
         self._options: dict[int, dict[str, Any]] = {}
         setup = runner.setup
-        reaches = [
-            each.window or each.chunk for each in setup.layers if isinstance(each, Attention)
-        ]
+        reaches = [each.window or each.chunk for each in attention_layers(setup.layers).values()]
         self._units = [
             setup.block_size,
             setup.checkpoint_interval,
@@ -318,6 +316,9 @@ class Scenarios:
         if name == "media":
             start, stop = old[0][:2] if old else (start, stop)
             return [(start, stop, random.choice(["a", "b"]) + "0" * 31 + random.choice(["a", "b"]))]
+        if name == "bidirectional":
+            earlier = [span for span in old or () if span[1] <= start and random.random() < 0.7]
+            return [*earlier, (start, stop)]
         if name == "positions":
             strides = [int(not start < index < stop) for index in range(length)]
             strides[stop % length] += random.choice([0, 2, self._size(random)])
@@ -328,8 +329,8 @@ class Scenarios:
 def fitted(options: dict[str, Any], length: int) -> dict[str, Any]:
     """A prompt's options, cut or extended to suit a prompt of `length` tokens."""
     new = dict(options) if length else {}
-    if "media" in new:
-        new["media"] = [item for item in new["media"] or () if item[1] <= length]
+    for name in new.keys() & {"media", "bidirectional"}:
+        new[name] = [item for item in new[name] or () if item[1] <= length]
     if old := new.get("positions"):
         new["positions"] = [*old, *range(old[-1] + 1, old[-1] + 1 + length)][:length]
     return {name: value for name, value in new.items() if value}

@@ -16,7 +16,7 @@ BUILT_IN = {
     "transformers": "kvcache.conformance.adapters.transformers:Transformers",
     "vllm": "kvcache.conformance.adapters.vllm:Vllm",
 }
-IDENTITY = ("prompt", "salt", "adapter", "media", "positions", "checkpoint_at")
+IDENTITY = ("prompt", "salt", "adapter", "media", "positions", "bidirectional", "checkpoint_at")
 OPERATIONS = (
     *("batch", "abort", "fork", "truncate", "remove", "shift", "divide"),
     *("checkpoint", "release", "save", "restore", "restart"),

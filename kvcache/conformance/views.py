@@ -12,7 +12,7 @@ from kvcache.conformance.engine import Engine
 from kvcache.conformance.reference import Row, Sequence, visible
 from kvcache.conformance.violation import Violation
 from kvcache.errors import InvalidInputError
-from kvcache.layers import Attention, Recurrent, Shared
+from kvcache.layers import Attention, Shared, attention_layers, recurrent_layers
 
 Call = tuple[Any, ...]
 
@@ -21,13 +21,11 @@ class Views:
     def __init__(self, engine: Engine, setup: Setup, available: frozenset[str]) -> None:
         self._engine, self._setup, self._available = engine, setup, available
         self.attention: dict[int, tuple[int, Attention]] = {}  # the layer that has the rows
-        self.recurrent: dict[int, Recurrent] = {}
+        self.recurrent, with_rows = recurrent_layers(setup.layers), attention_layers(setup.layers)
         for number, layer in enumerate(setup.layers):
             source = layer.source if isinstance(layer, Shared) else number
-            if isinstance(spec := setup.layers[source], Attention):
-                self.attention[number] = source, spec
-            elif isinstance(layer, Recurrent):
-                self.recurrent[number] = layer
+            if source in with_rows:
+                self.attention[number] = source, with_rows[source]
         self._verified: dict[int, dict[Call, bytes]] = {}
 
     def verify(self, seq: int, model: Sequence, untouched: tuple[str, str] | None = None) -> None:
@@ -65,9 +63,12 @@ class Views:
         if not (isinstance(result, dict) and result.keys() <= {*self.attention, *self.recurrent}):
             raise InvalidInputError("step must return None, or a dict of attention by layer number")
         for number, out in result.items():
-            if number in self.recurrent:
+            if number not in self.attention:
                 self._state(model, _plain("state", out), number)
                 continue
+            if number in self.recurrent and isinstance(out, tuple):
+                out, state = out
+                self._state(model, _plain("state", state), number)
             expected = fingerprints.attention(*self.attention[number], model.rows, feed.q[number])
             what = f"sequence {feed.seq}: layer {number}'s attention for token {{}}"
             self._compare("attention", what, expected, _array("step", out), moves + 1, feed.start)

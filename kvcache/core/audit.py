@@ -5,7 +5,7 @@ import numpy as np
 from kvcache._util.arrays import NOTHING, IntList, Ints
 from kvcache.core.manager import Manager
 from kvcache.core.pools import Pool
-from kvcache.core.resume import ResumeSearch, ResumeSource
+from kvcache.core.resume import ResumeSource
 from kvcache.core.sequence_state import SequenceState
 from kvcache.errors import audit
 from kvcache.stats import PoolKind
@@ -51,8 +51,9 @@ def _check_sequence(manager: Manager, sequence: SequenceState) -> None:
         audit(table.stop == length, "a table ends with its sequence")
         if pool.kind is PoolKind.RECURRENT:
             audit(len(table.pages) == min(length, 1), "a sequence has one state")
-    own = ResumeSearch(index.positions, [ResumeSource(length, index.tables)], follows_prompt=True)
+    own = sequence.search([ResumeSource(length, index.tables)], follows_prompt=True)
     audit(not own.lacking(manager.pools, length), "a live sequence can go on")
+    audit(not sequence.bidirectional.around(length), "no sequence ends inside a span")
     if pin := sequence.pin:
         audit(pin.length <= length, "a pin is within its sequence")
         search = manager.rewind_search(sequence, pin.length)

@@ -20,7 +20,7 @@ from kvcache.core.prefix_cache import PrefixCache
 from kvcache.core.resume import ResumeSearch, ResumeSource, what_is_missing
 from kvcache.core.sequence_state import Pin, SequenceState
 from kvcache.errors import InvalidInputError, RewindError, UnsupportedError
-from kvcache.layers import Attention, Layer, rotated_dims, value_dim
+from kvcache.layers import Layer, attention_layers, rotated_dims, value_dim
 from kvcache.stats import PoolKind
 
 
@@ -90,7 +90,7 @@ def remove(manager: Manager, sequence: SequenceState, start: int, stop: int | No
         return
     if high == sequence.length:  # a truncation, which checkpoints can serve too
         manager.truncate(sequence, low)
-        sequence.note_edit(low)
+        sequence.note_edit(low, low)
         return
     old = sequence.index.positions
     positions = old.before(low)
@@ -225,9 +225,7 @@ def _require_order(old: PositionRuns, low: int, high: int, first: int, last: int
 
 
 def _require_rope(layers: tuple[Layer, ...]) -> None:
-    for number, layer in enumerate(layers):
-        if not isinstance(layer, Attention):
-            continue
+    for number, layer in attention_layers(layers).items():
         if layer.rope is None:
             raise UnsupportedError(
                 f"the keys of layer {number} cannot be moved, because it has no rope; "
@@ -273,5 +271,5 @@ def _install(
     for pin in pins:
         sequence.set_pin(pin)
     sequence.index.edit(first, rest, positions)
-    sequence.note_edit(first)
+    sequence.note_edit(first, rest)
     manager.prefixes.move_cursor(sequence, sequence.cursor, first)

@@ -7,7 +7,7 @@ from kvcache._util import inputs
 from kvcache.core.pools import EVERYTHING, PREVIOUS_TOKEN, Pool, PoolLayout, Visibility
 from kvcache.core.settings import Settings, TensorMode
 from kvcache.errors import InvalidInputError
-from kvcache.layers import Attention, Layer, Recurrent, Shared
+from kvcache.layers import Attention, Layer, Shared, attention_layers, recurrent_layers
 from kvcache.stats import PoolKind
 
 
@@ -18,9 +18,7 @@ def lay_out(
 
     The exact pool has the last rows of the `quantised` layers again, for `exact_recent`.
     """
-    rules = {
-        n: _visibility(layer) for n, layer in enumerate(layers) if isinstance(layer, Attention)
-    }
+    rules = {number: _visibility(layer) for number, layer in attention_layers(layers).items()}
     has_full = EVERYTHING in rules.values()
     groups: dict[Visibility, list[int]] = {EVERYTHING: []} if has_full else {}
     for number, rule in rules.items():
@@ -39,7 +37,7 @@ def lay_out(
         )
         for rule, numbers in groups.items()
     ]
-    if recurrent := tuple(n for n, layer in enumerate(layers) if isinstance(layer, Recurrent)):
+    if recurrent := tuple(recurrent_layers(layers)):
         slots = 2 * settings.sequences + settings.checkpoints  # a step keeps the old state too
         pools.append(PoolLayout(PoolKind.RECURRENT, recurrent, PREVIOUS_TOKEN, slots))
     largest = max((pool.size for pool in pools), default=0)
@@ -98,9 +96,10 @@ class Bindings:
             group = self._states if recurrent else exact if pool.visibility.recent else rows
             group.update(dict.fromkeys(pool.layout.layers, pool))
         self._attention: dict[int, AttentionBinding] = {}
+        with_rows = attention_layers(layers)
         for number, layer in enumerate(layers):
             source = layer.source if isinstance(layer, Shared) else number
-            if isinstance(stored := layers[source], Attention):
+            if stored := with_rows.get(source):
                 self._attention[number] = AttentionBinding(
                     source, stored, _visibility(stored), rows[source], exact.get(source)
                 )

@@ -105,7 +105,7 @@ class Manager:
     def catch_up(self, sequence: SequenceState) -> int:
         """Take over what others have committed of the prompt left. Return the tokens gained."""
         self.require_idle(sequence)
-        if sequence.prompt_left < 2:  # the last token is always computed
+        if not sequence.prompt_left or sequence.reusable_length <= sequence.length:
             return 0
         cursor = self.prefixes.tree.match(sequence.chain, sequence.reusable_length, sequence.cursor)
         if cursor.length <= sequence.length:
@@ -135,6 +135,7 @@ class Manager:
     def schedule_checkpoints(self, sequence: SequenceState, lengths: Iterable[int]) -> None:
         """Have checkpoints taken at these lengths too, if this cache takes any."""
         if self.prefixes.takes_checkpoints:
+            lengths = map(sequence.bidirectional.floor, lengths)
             due = tuple(sorted({*sequence.schedule.lengths, *lengths}))
             sequence.schedule = Schedule(due, self.settings.checkpoint_interval)
 
@@ -151,7 +152,9 @@ class Manager:
         return StepPlan(self.pools, batch)
 
     def fits(self, batch: Mapping[SequenceState, int]) -> bool:
-        return self.plan_step(batch).fits()
+        has_room = self.plan_step(batch).fits()
+        spans = (each.bidirectional.around(each.length + count) for each, count in batch.items())
+        return has_room and not any(spans)
 
     def open_step(self, batch: Mapping[SequenceState, IntList]) -> StepPlan:
         plan = self.plan_step({sequence: len(tokens) for sequence, tokens in batch.items()})
@@ -188,13 +191,15 @@ class Manager:
         self.require_idle(sequence)
         inputs.integer("the length", length, 0, sequence.length)
         own = ResumeSource(sequence.length, sequence.index.tables)
-        search = ResumeSearch(sequence.index.positions, [own])
-        if search.lacking(self.pools, length):
+        search = sequence.search([own])
+        span = sequence.bidirectional.around(length)
+        if span or search.lacking(self.pools, length):
             search = self.rewind_search(sequence, length)
-            if lacking := search.lacking(self.pools, length):
+            if (lacking := search.lacking(self.pools, length)) or span:
                 nearest = search.greatest(self.pools, length - 1)
+                why = f"that splits the bidirectional span {span}" if span else None
                 raise RewindError(
-                    f"cannot truncate to {length:,} tokens: {what_is_missing(lacking)}. The "
+                    f"cannot truncate to {length:,} tokens: {why or what_is_missing(lacking)}. The "
                     f"nearest length that works is {nearest:,}; call checkpoint() where you may "
                     "want to return",
                     nearest,
@@ -211,7 +216,7 @@ class Manager:
         if sequence.pin:
             own.append(ResumeSource(sequence.length, sequence.pin.tables))
         others = self.prefixes.window_and_state_sources(sequence.cursor.back_to(most))
-        return ResumeSearch(sequence.index.positions, [*own, *others])
+        return sequence.search([*own, *others])
 
     def release(self, sequence: SequenceState, keep: bool, abort_step: bool = False) -> None:
         """Harmless if the sequence has been released already."""
@@ -300,8 +305,10 @@ class Manager:
         """How far a prompt is cached, and the greatest length up to there that can be resumed."""
         prefixes = self.prefixes
         cursor = prefixes.tree.match(sequence.chain, sequence.reusable_length, sequence.cursor)
+        if span := sequence.bidirectional.around(cursor.length):  # the rest of it was evicted
+            cursor = cursor.back_to(span[0])
         sources = [prefixes.full_source(cursor), *prefixes.window_and_state_sources(cursor)]
-        search = ResumeSearch(sequence.index.positions, sources, follows_prompt=True)
+        search = sequence.search(sources, follows_prompt=True)
         length = cursor.length
         if search.lacking(self.pools, length):
             length = search.greatest(self.pools, length)

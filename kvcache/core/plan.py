@@ -122,6 +122,9 @@ class StepPlan:
         """[2, tokens]: each token sees the indices from the first row up to the second."""
         ranges = np.zeros((2, len(self.indices)), np.int64)
         ranges[1] = self.indices + 1
+        for sequence, own in zip(self.sequences, self.queries, strict=True):
+            if sequence.bidirectional:
+                sequence.bidirectional.widen(ranges[1, own], sequence.length)
         if visibility.limit:
             for sequence, own, positions in zip(
                 self.sequences, self.queries, self._positions, strict=True

@@ -17,6 +17,7 @@ from kvcache._util.arrays import NOTHING, Mask
 from kvcache.cells.index import PositionRuns
 from kvcache.cells.refs import CellRefs
 from kvcache.cells.table import CellTable, Span
+from kvcache.core.bidirectional import CAUSAL, Bidirectional
 from kvcache.core.pools import Pool
 from kvcache.stats import PoolKind
 
@@ -42,6 +43,7 @@ class ResumeSearch(NamedTuple):
     runs: PositionRuns
     sources: Sequence[ResumeSource]
     follows_prompt: bool = False
+    bidirectional: Bidirectional = CAUSAL
 
     def source(self, pool: Pool, length: int) -> ResumeSource | None:
         """Who has the pool's cells to go on from `length`; None if nobody has."""
@@ -60,17 +62,18 @@ class ResumeSearch(NamedTuple):
         return [pool for pool in pools if self.source(pool, length) is None]
 
     def greatest(self, pools: Iterable[Pool], most: int) -> int:
-        """The greatest length up to `most` that no pool lacks; 0 always works. O(most)."""
+        """The greatest length up to `most` that is `served`; 0 always is. O(most)."""
         return int(self.served(pools, most).nonzero()[0][-1])
 
     def served(self, pools: Iterable[Pool], most: int) -> Mask:
-        """For each length from 0 to `most`, whether no pool lacks it."""
+        """For each length from 0 to `most`, whether no pool lacks it and it splits no span."""
         lengths = np.arange(most + 1)
         positions = np.append(0, self.runs.between(0, most) + 1)
         if self.follows_prompt:
             planned = self.runs.between(0, min(most + 1, self.runs.stop))
             positions[: len(planned)] = np.minimum(positions[: len(planned)], planned)
         agreed = np.ones(most + 1, np.bool_)
+        self.bidirectional.rule_out(agreed)
         for pool in pools:
             firsts = pool.visibility.firsts(self.runs, lengths, positions)
             works = firsts == lengths

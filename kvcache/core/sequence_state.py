@@ -8,9 +8,11 @@ from kvcache._util.arrays import IntList, Ints
 from kvcache.cells.index import PositionIndex
 from kvcache.cells.refs import CellRefs
 from kvcache.cells.table import CellTable
+from kvcache.core.bidirectional import CAUSAL, Bidirectional
 from kvcache.core.pools import Visibility
+from kvcache.core.resume import ResumeSearch, ResumeSource
 from kvcache.errors import InvalidInputError
-from kvcache.prefix.chain import HashChain, Media, marks_for
+from kvcache.prefix.chain import HashChain, Media, marks_for, with_bidirectional
 from kvcache.prefix.checkpoints import Schedule
 from kvcache.prefix.forecast import Turn
 from kvcache.prefix.node import PrefixCursor
@@ -25,6 +27,7 @@ class Prompt(NamedTuple):
     tokens: Ints
     positions: Ints | None
     media: tuple[Media, ...]
+    bidirectional: Bidirectional
     scope: bytes
     """The salt and the adapter."""
 
@@ -61,9 +64,11 @@ class SequenceState:
     reusable_length: int
     """All but the prompt's last token, which is always computed, for its logits.
 
-    That is where a resend of the prompt resumes. It is 0 once the sequence was cut below it.
+    That is where a resend of the prompt resumes. If the last token is in a bidirectional span, it
+    is the span's start. It is 0 once the sequence was cut below it.
     """
     media: tuple[Media, ...] = ()
+    bidirectional: Bidirectional = CAUSAL
     schedule: Schedule = field(default_factory=Schedule)
     turn: Turn = field(default_factory=Turn)
     """Its bets on which checkpoints later prompts will ask for."""
@@ -89,9 +94,10 @@ class SequenceState:
         index, count = PositionIndex(), len(prompt.tokens)
         index.record(prompt.tokens, prompt.positions)
         marks = marks_for(prompt.media, prompt.positions)
+        marks = with_bidirectional(marks, prompt.bidirectional, prompt.tokens)
         chain = HashChain(index.tokens, block_size, prompt.scope, marks)
-        reusable = max(count - 1, 0)
-        return cls(index, chain, cursor, count, reusable_length=reusable, media=prompt.media)
+        reusable = prompt.bidirectional.floor(max(count - 1, 0))
+        return cls(index, chain, cursor, count, reusable, prompt.media, prompt.bidirectional)
 
     def fork(self) -> "SequenceState":
         index = self.index.fork()
@@ -122,6 +128,10 @@ class SequenceState:
         pinned = self.pin.tables.get(refs) if self.pin else None
         return [self.index.tables[refs], *([pinned] if pinned else [])]
 
+    def search(self, sources: list[ResumeSource], follows_prompt: bool = False) -> ResumeSearch:
+        """A search of `sources` for the lengths from which this sequence could go on."""
+        return ResumeSearch(self.index.positions, sources, follows_prompt, self.bidirectional)
+
     def first_visible(self, visibility: Visibility) -> int:
         """The index of the first token that the next one will see."""
         runs = self.index.positions
@@ -136,13 +146,21 @@ class SequenceState:
         stop = min(start + size, self.schedule.next_after(start), last)
         for item in self.media:
             if item.start < stop < item.stop and item.stop - item.start <= size:
-                return item.start if item.start > start else min(item.stop, last)
+                stop = item.start if item.start > start else min(item.stop, last)
+                break
+        if span := self.bidirectional.around(stop):
+            return span[0] if span[0] > start else span[1]
         return stop
 
     # In a step
 
     def require_next(self, tokens: IntList) -> None:
-        """Refuse tokens that depart from what is left of the prompt."""
+        """Refuse tokens that depart from what is left of the prompt, or that split a span."""
+        if span := self.bidirectional.around(self.length + len(tokens)):
+            raise InvalidInputError(
+                f"the step would end inside the bidirectional span {span}, whose tokens must "
+                "be computed together; step seq.chunks()"
+            )
         known = min(self.prompt_left, len(tokens))
         expected = self.index.tokens.values[self.length : self.length + known]
         if len(wrong := (expected != tokens[:known]).nonzero()[0]):
@@ -177,11 +195,17 @@ class SequenceState:
             self.schedule = Schedule((), self.schedule.interval)
         if length < self.reusable_length:
             self.reusable_length = 0
+        if self.bidirectional:
+            self.bidirectional = self.bidirectional.without(length, len(self.index))
         self.index.truncate(length)
         self.length = length
 
-    def note_edit(self, first: int) -> None:
-        """The index has changed from the token `first` on, so none of that is for others."""
+    def note_edit(self, first: int, rest: int) -> None:
+        """The index has changed from the token `first` on, so none of that is for others.
+
+        The token that is there now had the index `rest`.
+        """
+        self.bidirectional = self.bidirectional.without(first, rest)
         self.length = self.index.stop
         self.edited = first if self.edited is None else min(first, self.edited)
         self.chain.truncate(self.edited)

@@ -71,10 +71,12 @@ def _masks(rules: list[Visibility], sequence: SequenceState) -> Iterator[Line]:
     positions = [sequence.index.positions.at(index) for index in shown]
     if positions[-1] > 999:  # wider numbers would not fit in one band
         shown, positions = shown[-5:], positions[-5:]
+    spans = (sequence.bidirectional.around(index + 1) for index in shown)
+    stops = [span[1] if span else index + 1 for span, index in zip(spans, shown, strict=True)]
     for rule in rules:
         seen = [
-            range(rule.first(sequence.index.positions, index, position), index + 1)
-            for index, position in zip(shown, positions, strict=True)
+            range(rule.first(sequence.index.positions, index, position), stop)
+            for index, position, stop in zip(shown, positions, stops, strict=True)
         ]
         oldest = sequence.index.positions.at(seen[-1].start)
         part = f"; the last token sees back to position {oldest:,}" * (len(shown) < sequence.length)

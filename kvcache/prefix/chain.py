@@ -1,8 +1,9 @@
 """The hash chain, which gives every prefix of a sequence a name: its digest.
 
 A prefix is its tokens and its *marks*. A mark stands where something other than token ids starts
-to shape the rows: the salt and adapter at index 0, and each change of media or of the stride of
-the positions. Two prefixes with equal tokens and equal marks have the same rows.
+to shape the rows: the salt and adapter at index 0, each change of media or of the stride of the
+positions, and each end of a bidirectional span. Two prefixes with equal tokens and equal marks have
+the same rows.
 
     digest(n) = SHA-256(digest(start of the block), the block's tokens up to n, its marks up to n)
 
@@ -90,6 +91,24 @@ def marks_for(media: Sequence[Media], positions: Ints | None) -> list[Mark]:
             )
         marks.append((index, context))
     return marks
+
+
+def with_bidirectional(
+    marks: list[Mark], spans: Sequence[tuple[int, int]], tokens: Ints
+) -> list[Mark]:
+    """Even a span's first row depends on its last token, so its mark has a hash of all of it."""
+    if not spans:
+        return marks
+    contexts = dict(marks)
+    for edge in itertools.chain.from_iterable(spans):
+        begun = bisect_left(marks, (edge + 1,))
+        contexts[edge] = marks[begun - 1][1] if begun else b""
+    for start, stop in spans:
+        inner = between(marks, start, stop)
+        content = tokens[start:stop].astype("<u4").tobytes() + _mark_bytes(inner)
+        for index in {start, *dict(inner)}:
+            contexts[index] += tagged(b"B", hashlib.sha256(content).digest())
+    return sorted(contexts.items())
 
 
 class HashChain:

@@ -88,8 +88,9 @@ def check_header(
 
 
 def _version_of(record: Record) -> str:
-    """Version 2 adds parts. Any other record stays version 1, which older releases can read."""
-    return "2" if record.kind == "part" or "parts" in record.fields else "1"
+    """A record that uses nothing from version 2 stays version 1, which older releases can read."""
+    is_new = record.kind == "part" or record.fields.keys() & {"parts", "bidirectional"}
+    return "2" if is_new else "1"
 
 
 def _views(data: bytes, layout: dict[str, Any]) -> dict[str, Array]:

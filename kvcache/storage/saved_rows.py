@@ -14,6 +14,7 @@ from kvcache.cells.table import CellTable, Span
 from kvcache.core.pools import Pool
 from kvcache.core.prefix_cache import PrefixCache
 from kvcache.core.resume import ResumeSearch, ResumeSource
+from kvcache.core.sequence_state import SequenceState
 from kvcache.tensors.pools import Tensors
 
 Held: TypeAlias = Mapping[CellRefs, Span | CellTable]
@@ -125,10 +126,10 @@ class SavedRows:
         return not missing
 
 
-def search(runs: PositionRuns, saved: Iterable[SavedRows], shared: int) -> ResumeSearch:
+def search(sequence: SequenceState, saved: Iterable[SavedRows], shared: int) -> ResumeSearch:
     """Which lengths these rows can serve, asked before they have any cells."""
     spans = {each.pool.refs: Span(each.start, np.empty(len(each), np.int64)) for each in saved}
-    return ResumeSearch(runs, [ResumeSource(shared, spans)], follows_prompt=True)
+    return sequence.search([ResumeSource(shared, spans)], follows_prompt=True)
 
 
 def load(saved: list[SavedRows], prefixes: PrefixCache) -> dict[CellRefs, CellTable]:

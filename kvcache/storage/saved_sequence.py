@@ -10,6 +10,7 @@ from kvcache._util.arrays import Array
 from kvcache.cells.index import PositionIndex
 from kvcache.cells.refs import CellRefs
 from kvcache.cells.table import CellTable, Span
+from kvcache.core.bidirectional import Bidirectional
 from kvcache.core.manager import Manager
 from kvcache.core.pools import Pool
 from kvcache.core.prefix_cache import PrefixCache
@@ -57,6 +58,8 @@ def to_record(manager: Manager, tensors: Tensors, sequence: SequenceState) -> Re
         "checkpoints": [[each.length, 1 if each.is_periodic else None] for each in kept],
         "pin": sequence.pin and sequence.pin.length,
     }
+    if sequence.bidirectional:
+        fields["bidirectional"] = [list(span) for span in sequence.bidirectional]
     return Record(KIND, fields, arrays)
 
 
@@ -133,7 +136,8 @@ def _rows(
     usable = {n: a for n, a in arrays.items() if n in targets and saved_rows.fits(a, targets[n])}
     contents = Contents.of(usable, length)
     found = [SavedRows(tensors, pool, contents, length).as_held_at(runs, length) for pool in pools]
-    return None if saved_rows.search(runs, found, length).lacking(pools, length) else found
+    lacking = saved_rows.search(sequence, found, length).lacking(pools, length)
+    return None if lacking else found
 
 
 def _sequence(
@@ -150,6 +154,11 @@ def _sequence(
     marks = [(inputs.integer("a mark", at), bytes.fromhex(text)) for at, text in fields["marks"]]
     if max(length, prompt_length) != len(tokens) or marks != sorted(dict(marks).items()):
         raise ValueError("its lengths or marks do not fit its tokens")
+    spans = Bidirectional(
+        inputs.spans("bidirectional", fields.get("bidirectional", ()), len(tokens))
+    )
+    if spans.around(length):
+        raise ValueError("it ends inside a bidirectional span")
     resend = inputs.integer("resend_length", fields["resend_length"])
     index, settings = PositionIndex(), manager.settings
     index.record(tokens, positions)
@@ -160,6 +169,7 @@ def _sequence(
         prompt_length=prompt_length,
         reusable_length=resend,
         media=tuple(Media(int(start), int(stop), b"") for start, stop in fields["media"]),
+        bidirectional=spans,
         turn=Turn(partings={FollowUp.RESEND: resend}),
         length=length,
         reuse=Reuse(0, 0, Reason.COLD if settings.prefix_caching else Reason.DISABLED),

@@ -7,7 +7,7 @@ import json
 from typing import Any
 
 from kvcache.errors import CorruptDataError, InvalidInputError
-from kvcache.layers import Attention, Layer, Recurrent, Shared, rotated_dims, value_dim
+from kvcache.layers import Attention, Layer, Parallel, Recurrent, Shared, rotated_dims, value_dim
 from kvcache.stats import PoolKind
 from kvcache.tensors.layout import CacheLayout
 
@@ -48,6 +48,8 @@ def require_same(saved: Any, ours: dict[str, Any]) -> None:
 
 
 def _describe(layer: Layer) -> dict[str, Any]:
+    if isinstance(layer, Parallel):
+        return _describe(layer.attention) | _describe(layer.recurrent) | {"kind": "parallel"}
     if isinstance(layer, Recurrent):
         return {"kind": "recurrent", "shapes": layer.shapes}
     if isinstance(layer, Shared):

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from kvcache.cells.table import CellTable, Span
 from kvcache.core.prefix_cache import PrefixCache
-from kvcache.core.resume import ResumeSearch, ResumeSource
+from kvcache.core.resume import ResumeSource
 from kvcache.core.sequence_state import SequenceState
 from kvcache.errors import InvalidInputError
 from kvcache.prefix.node import PrefixCursor
@@ -70,13 +70,15 @@ class StoreSync:
             length, rows = self._checkpoint(prefixes, sequence, catalogue, cursor, matched)
         if tables := saved_rows.load(rows, prefixes):
             prefixes.adopt(cursor.back_to(length), tables)
-        return matched if prefixes.bounded else 0, self._store.breaker.latest_fault()
+        return sequence.bidirectional.floor(
+            matched
+        ) if prefixes.bounded else 0, self._store.breaker.latest_fault()
 
     def _entries(self, prefixes: PrefixCache, sequence: SequenceState) -> Iterator[Entry]:
         catalogue = Catalogue(self._store, self._scope, sequence.chain, self._tensors)
         served = {}  # by checkpoint, the lengths that it can resume
         for each in prefixes.worth_saving(sequence):
-            search = ResumeSearch(sequence.index.positions, [ResumeSource(each.length, each.spans)])
+            search = sequence.search([ResumeSource(each.length, each.spans)])
             served[each] = search.served(prefixes.bounded, each.length)
         exact = [sequence.reusable_length, *(each.length for each in served)]
         exact += map(first_served, served.values())
@@ -99,9 +101,10 @@ class StoreSync:
     ) -> tuple[int, list[SavedRows]]:
         """The greatest length up to `most` that windows and state serve, and any rows it takes."""
         runs, pools = sequence.index.positions, prefixes.bounded
-        in_memory = ResumeSearch(
-            runs, list(prefixes.window_and_state_sources(cursor)), follows_prompt=True
+        in_memory = sequence.search(
+            list(prefixes.window_and_state_sources(cursor)), follows_prompt=True
         )
+        most = sequence.bidirectional.floor(most)
         if (least := in_memory.greatest(pools, most)) == most:
             return most, []
         stored = catalogue.checkpoints(least, most, self._checkpoint_bytes)
@@ -110,7 +113,7 @@ class StoreSync:
                 end = len(saved.tensors["tokens"])
                 contents = catalogue.contents(saved, end)
                 rows = [SavedRows(self._tensors, pool, contents, end) for pool in pools]
-                length = saved_rows.search(runs, rows, shared).greatest(pools, shared)
+                length = saved_rows.search(sequence, rows, shared).greatest(pools, shared)
                 if length > least:
                     return length, [each.as_held_at(runs, length) for each in rows]
         return least, []

@@ -10,7 +10,14 @@ from kvcache.cells.refs import BYTES_PER_PAGE
 from kvcache.core.layout import lay_out
 from kvcache.core.pools import PoolLayout
 from kvcache.core.settings import Settings, TensorMode
-from kvcache.layers import Attention, Layer, Recurrent, value_dim
+from kvcache.layers import (
+    Attention,
+    Layer,
+    Recurrent,
+    attention_layers,
+    recurrent_layers,
+    value_dim,
+)
 from kvcache.stats import PoolKind, PoolStats
 from kvcache.tensors.formats.base import Format
 from kvcache.tensors.formats.table import fitting, named
@@ -45,9 +52,9 @@ class CacheLayout:
         k, v = named(settings.k).name, named(settings.v).name
         self.formats = {
             number: _row_format(number, layer, k, v)
-            for number, layer in enumerate(layers)
-            if isinstance(layer, Attention)
+            for number, layer in attention_layers(layers).items()
         }
+        self.recurrent = recurrent_layers(layers)
         quantised = [number for number, each in self.formats.items() if each.exact() != each]
         self.pools = lay_out(layers, settings, quantised)
 
@@ -60,8 +67,7 @@ class CacheLayout:
 
     def states(self, pool: PoolLayout) -> dict[int, Recurrent]:
         """By layer, the states that a pool has."""
-        own = pool.layers if pool.kind is PoolKind.RECURRENT else ()
-        return {n: layer for n in own if isinstance(layer := self.layers[n], Recurrent)}
+        return self.recurrent if pool.kind is PoolKind.RECURRENT else {}
 
     def cell_bytes(self, pool: PoolLayout) -> int:
         shapes = (shape for layer in self.states(pool).values() for shape in layer.shapes.values())

@@ -11,7 +11,7 @@ from kvcache.core.layout import AttentionBinding
 from kvcache.core.plan import StepPlan
 from kvcache.core.pools import Pool, Visibility
 from kvcache.errors import InvalidInputError, UnsupportedError
-from kvcache.layers import Attention, Recurrent, value_dim
+from kvcache.layers import value_dim
 from kvcache.tensors.kernels.attention import VisibleCells, attend
 from kvcache.tensors.pools import Tensors
 from kvcache.tensors.rows import Encoded, encode
@@ -84,13 +84,11 @@ class TensorStep:
             )
 
     def require_complete(self) -> None:
-        sequences = range(len(self._plan.sequences))
-        for number, layer in enumerate(self._tensors.layers):
-            if isinstance(layer, Attention) and number not in self._written:
-                raise InvalidInputError(f"the step was aborted: layer {number} was never written")
-            if isinstance(layer, Recurrent) and any(
-                (number, each) not in self._states for each in sequences
-            ):
+        layout, sequences = self._tensors.layout, range(len(self._plan.sequences))
+        if missing := layout.formats.keys() - self._written:
+            raise InvalidInputError(f"the step was aborted: layer {min(missing)} was never written")
+        for number in layout.recurrent:
+            if any((number, each) not in self._states for each in sequences):
                 raise InvalidInputError(
                     f"the step was aborted: a state of layer {number} was never fetched, "
                     "so it cannot have taken in the new tokens"

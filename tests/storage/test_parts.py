@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import kvcache as kv
+from kvcache.layers import recurrent_layers
 from kvcache.storage import catalogue, writer
 from tests.storage.test_folder import files
 from tests.storage.test_store import new, once, store  # noqa: F401 (a fixture)
@@ -25,7 +26,7 @@ def test_entries_in_parts_give_what_whole_ones_do(store, layers, small_parts):  
     prompts = prompt, prompt, [*prompt, *answer, 7], [*prompt[:-4], 1001]
     reused = [once(store, each, layers, answer, capacity=4096).length for each in prompts]
     assert reused[:3] == [0, 299, 302]
-    assert reused[3] >= (0 if STATE in layers else 288)
+    assert reused[3] >= (0 if recurrent_layers(layers) else 288)
 
 
 def test_checkpoints_near_each_other_share_their_parts(tmp_path, small_parts):

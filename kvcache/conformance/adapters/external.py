@@ -4,7 +4,7 @@ It knows where a row is only from a step's tables, so it shows its attention and
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from random import Random
 from typing import Any
 
@@ -15,7 +15,7 @@ from kvcache._util.arrays import Array
 from kvcache.conformance.adapter import Feed, Setup
 from kvcache.conformance.adapters.library import LibraryAdapter
 from kvcache.conformance.adapters.own import MIXES, random_layers
-from kvcache.layers import value_dim
+from kvcache.layers import attention_layers, recurrent_layers, value_dim
 
 PAGE_SIZES = (1, 4, 16)
 
@@ -57,32 +57,36 @@ class ExternalCache(LibraryAdapter):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup, tensors="external")
         self._page_size = setup.options.get("page_size", 1)
-        self._arrays: dict[int, dict[str, Array]] = {}  # NaN shows a row that nobody wrote
+        layers = setup.layers
+        self._rows: dict[int, dict[str, Array]] = {}
+        self._states: dict[int, dict[str, Array]] = {}
         for pool in self.cache.stats().pools:
             for number in pool.layers:
-                shapes = _shapes(setup.layers[number]).items()
-                self._arrays[number] = {n: np.full((pool.size, *s), np.nan) for n, s in shapes}
+                if pool.kind is kv.PoolKind.RECURRENT:
+                    self._states[number] = _arrays(pool, recurrent_layers(layers)[number].shapes)
+                else:
+                    self._rows[number] = _arrays(pool, _shapes(attention_layers(layers)[number]))
 
     def compute(self, step: kv.Step, feeds: list[Feed]) -> list[dict[int, Any]]:
-        results: list[dict[int, Any]] = [{} for _ in feeds]
-        for number, layer in enumerate(self.setup.layers):
-            if isinstance(layer, kv.Recurrent):
-                outputs = self._advance(number, *step.state_slots(number), feeds)
-            elif layer is None:
-                continue
-            else:
-                if isinstance(layer, kv.Attention):
-                    self._write(number, step.table(number), feeds)
-                rows = self._arrays[layer.source if isinstance(layer, kv.Shared) else number]
-                outputs = self._attend(rows, step.table(number), [f.q[number] for f in feeds])
-            for result, output in zip(results, outputs, strict=True):
-                result[number] = output
-        return results
+        for number in self._rows:
+            self._write(number, step.table(number), feeds)
+        outputs = {}  # by layer, and then by sequence
+        for number in feeds[0].q:
+            layer = self.setup.layers[number]
+            rows = self._rows[layer.source if isinstance(layer, kv.Shared) else number]
+            outputs[number] = self._attend(rows, step.table(number), [f.q[number] for f in feeds])
+        for number in self._states:
+            states = self._advance(number, *step.state_slots(number), feeds)
+            is_parallel = number in outputs
+            outputs[number] = (
+                [*zip(outputs[number], states, strict=True)] if is_parallel else states
+            )
+        return [{number: each[at] for number, each in outputs.items()} for at in range(len(feeds))]
 
     def _write(self, number: int, table: kv.Table, feeds: list[Feed]) -> None:
         sources, targets = table.copies.T
         assert not set(sources) & set(targets), "a cell is in both columns of the copies"
-        for name, array in self._arrays[number].items():
+        for name, array in self._rows[number].items():
             array[targets] = array[sources]
             array[table.slots] = np.concatenate([getattr(feed, name)[number] for feed in feeds])
 
@@ -102,7 +106,7 @@ class ExternalCache(LibraryAdapter):
         return outputs
 
     def _advance(self, number: int, sources: Array, targets: Array, feeds: list[Feed]) -> list[Any]:
-        arrays, states = self._arrays[number], []
+        arrays, states = self._states[number], []
         for feed, source, target in zip(feeds, sources, targets, strict=True):
             before = {name: array[source] for name, array in arrays.items() if source >= 0}
             states.append(feed.advance(number, before))
@@ -111,8 +115,10 @@ class ExternalCache(LibraryAdapter):
         return states
 
 
-def _shapes(layer: object) -> dict[str, tuple[int, ...]]:
-    if isinstance(layer, kv.Attention):
-        return {"k": (layer.kv_heads, layer.head_dim), "v": (layer.kv_heads, value_dim(layer))}
-    assert isinstance(layer, kv.Recurrent)
-    return dict(layer.shapes)
+def _shapes(layer: kv.Attention) -> dict[str, tuple[int, ...]]:
+    return {"k": (layer.kv_heads, layer.head_dim), "v": (layer.kv_heads, value_dim(layer))}
+
+
+def _arrays(pool: kv.PoolStats, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Array]:
+    """Filled with NaN, which shows a row that nobody wrote."""
+    return {name: np.full((pool.size, *shape), np.nan) for name, shape in shapes.items()}

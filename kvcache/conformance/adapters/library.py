@@ -37,9 +37,11 @@ class LibraryAdapter(Adapter):
         adapter: str | None = None,
         media: Any = (),
         positions: list[int] | None = None,
+        bidirectional: Any = (),
         checkpoint_at: Any = (),
     ) -> int:
         identity = {"salt": salt, "adapter": adapter, "media": media, "positions": positions}
+        identity["bidirectional"] = bidirectional
         peeked = self.cache.peek(prompt, **identity)
         self.live[seq] = self.cache.begin(prompt, checkpoint_at=checkpoint_at, **identity)
         reuse = self.live[seq].reuse

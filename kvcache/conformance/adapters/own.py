@@ -13,7 +13,7 @@ import kvcache as kv
 from kvcache._util.arrays import Array
 from kvcache.conformance.adapter import PROMISES, Feed, Setup
 from kvcache.conformance.adapters.library import LibraryAdapter
-from kvcache.layers import Layer
+from kvcache.layers import Layer, attention_layers, recurrent_layers
 from kvcache.tensors.formats.table import FORMATS
 
 _KINDS = ("full", "window", "chunk", "recurrent")
@@ -43,11 +43,14 @@ def random_layers(kinds: tuple[str, ...], random: Random) -> list[Layer]:
             layers.append(
                 attention(**({} if kind == "full" else {kind: random.choice([1, 4, 7, 8])}))
             )
+    first, last = layers[0], layers[-1]
+    if isinstance(first, kv.Attention) and isinstance(last, kv.Recurrent) and first.kv_heads == 2:
+        layers[0] = kv.Parallel(first, last)
     extra = random.choice([None, None, "window", "shared"])
     if extra == "window" and "window" in kinds:
         layers.append(attention(window=12))
     elif extra == "shared":
-        layers += [None, kv.Shared(0) if isinstance(layers[0], kv.Attention) else None]
+        layers += [None, kv.Shared(0) if isinstance(first, kv.Attention) else None]
     return layers
 
 
@@ -96,18 +99,15 @@ class OwnCache(LibraryAdapter):
         super().__init__(setup, **self._settings)
 
     def compute(self, step: kv.Step, feeds: list[Feed]) -> list[dict[int, Any]]:
-        out = {}
-        for number, layer in enumerate(self.setup.layers):
-            if isinstance(layer, kv.Attention):
-                k = np.concatenate([feed.k[number] for feed in feeds])
-                v = np.concatenate([feed.v[number] for feed in feeds])
-                step.write(number, k, None if layer.latent else v)
-            if isinstance(layer, kv.Attention | kv.Shared):
-                out[number] = step.attend(number, np.concatenate([f.q[number] for f in feeds]))
-            for feed in feeds if isinstance(layer, kv.Recurrent) else ():
-                state = step.state(number, self.live[feed.seq])
-                for name, new in feed.advance(number, state).items():
-                    state[name] = new
+        for number, layer in attention_layers(self.setup.layers).items():
+            k = np.concatenate([feed.k[number] for feed in feeds])
+            v = np.concatenate([feed.v[number] for feed in feeds])
+            step.write(number, k, None if layer.latent else v)
+        out = {n: step.attend(n, np.concatenate([f.q[n] for f in feeds])) for n in feeds[0].q}
+        for number, feed in itertools.product(recurrent_layers(self.setup.layers), feeds):
+            state = step.state(number, self.live[feed.seq])
+            for name, new in feed.advance(number, state).items():
+                state[name] = new
         rows = [step.rows(self.live[feed.seq]) for feed in feeds]
         return [{number: each[own] for number, each in out.items()} for own in rows]
 
