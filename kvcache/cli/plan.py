@@ -10,11 +10,13 @@ import kvcache as kv
 from kvcache._util.inputs import MAX_ID, integer
 from kvcache.cli import options, output, plan_log, plan_report
 from kvcache.models.fields import Architecture
-from kvcache.models.sizes import longest_context, plan_llama_cpp
+from kvcache.models.llama_cpp import Server, plan_llama_cpp
+from kvcache.models.sizes import longest_context
 from kvcache.models.sources import architecture
 from kvcache.tensors.formats.table import FORMATS
 
 _CONTEXTS = (4096, 16_384, 65_536, 262_144)
+_SERVER_OPTIONS = ("slots", "kv_unified", "ubatch_size", "swa_full")
 _MODEL_OPTIONS = (
     "model",
     "context",
@@ -25,6 +27,7 @@ _MODEL_OPTIONS = (
     "engine",
     "plot",
     "exact_recent",
+    *_SERVER_OPTIONS,
 )
 
 
@@ -56,6 +59,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--plot", metavar="FILE", help="draw memory against context, as .png, .svg or .pdf")
     add("--log", metavar="FILE", help="read a llama.cpp or Ollama log; - for standard input")
 
+    add = parser.add_argument_group("with --engine llama.cpp").add_argument
+    add("--slots", type=options.count, metavar="N", help="as its -np, so each has its own cache")
+    add(
+        "--kv-unified",
+        action=argparse.BooleanOptionalAction,
+        help="whether the slots share one cache (default: unless --slots is given)",
+    )
+    add("--ubatch-size", type=options.count, metavar="N", help="its micro-batch (default: 512)")
+    add("--swa-full", action="store_true", default=None, help="keep windows as long as the context")
+
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.log is not None:
@@ -69,16 +82,18 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.weights is not None and arguments.budget is None:
         raise kv.InvalidInputError("--weights counts against a --budget; give that too")
 
-    settings = options.cache_types(arguments) | {"sequences": arguments.sequences or 1}
+    server = _server(arguments)
+    sequences = arguments.slots or arguments.sequences or 1
+    settings = options.cache_types(arguments) | {"sequences": sequences}
     if arguments.checkpoints is not None:
         settings["checkpoints"] = arguments.checkpoints
-    for name in ("context", "sequences"):
+    for name in ("context", "sequences", "slots"):
         integer(f"--{name}", getattr(arguments, name) or 1, 1, MAX_ID)
     model = architecture(arguments.model)
     engine = arguments.engine or "kvcache"
     planner = (
-        functools.partial(plan_llama_cpp, model)
-        if engine == "llama.cpp"
+        functools.partial(plan_llama_cpp, model, server=server)
+        if server
         else functools.partial(kv.plan, model.layers)
     )
     context = arguments.context or model.context or _CONTEXTS[0]
@@ -88,9 +103,12 @@ def run(arguments: argparse.Namespace) -> int:
     result = {
         "model": arguments.model,
         "family": model.family,
+        "assumed": model.assumed,
         "engine": engine,
         "context": context,
     }
+    if server:
+        result["server"] = dataclasses.asdict(server)
     result |= _breakdown(model, chosen, settings["sequences"])
     if not {"k", "v"} & set(settings):
         contexts = [*(n for n in _CONTEXTS if n < context), context]
@@ -108,6 +126,17 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         plan_report.show(result)
     return 0
+
+
+def _server(arguments: argparse.Namespace) -> Server | None:
+    if arguments.engine != "llama.cpp":
+        if given := [name for name in _SERVER_OPTIONS if getattr(arguments, name) is not None]:
+            raise kv.InvalidInputError(f"--{given[0].replace('_', '-')} needs --engine llama.cpp")
+        return None
+    if arguments.slots and arguments.sequences:
+        raise kv.InvalidInputError("--slots and --sequences both count the slots; give one")
+    unified = not arguments.slots if arguments.kv_unified is None else arguments.kv_unified
+    return Server(unified, arguments.ubatch_size or Server.ubatch_size, bool(arguments.swa_full))
 
 
 def _sizers(

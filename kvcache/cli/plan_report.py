@@ -13,6 +13,13 @@ def show(plan: Mapping[str, Any]) -> None:
     output.say(
         f"{plan['context']:,} tokens and {count:,} sequence{'s' * (count > 1)}, in {plan['engine']}"
     )
+    if plan["assumed"]:
+        output.say(
+            f"{plan['family']} is not a known type. Its layers are assumed from its sizes, "
+            "with no rope; check them against the model's code."
+        )
+    if count > 1 and not plan.get("server", {}).get("unified", True):
+        output.say(f"Each slot has its own cache, for 1/{count:,} of those tokens.")
     if trained and plan["context"] > trained:
         output.say(f"That is more than the {trained:,} tokens that the model was trained for.")
     output.say()

@@ -14,12 +14,27 @@ MAX_LAYERS = 4096
 _MAX_SIZE = 1 << 20
 
 _MATTERS = re.compile(
-    "window|chunk|kv|key_value|key_length|value_length|latent|layer_type|block_type|pattern|interval|shar|mamba|ssm|linear|conv|rope|rotary|head|cross_att|bidirectional|encoder_decoder|index|sparse|compress|attn_layer|alibi|multi_query|local_att|global|per_layer_config|state_size"
+    "window|chunk|kv|key_value|key_length|value_length|latent|layer_type|block_type|pattern|"
+    "interval|shar|mamba|ssm|linear|conv|rope|rotary|head|cross_att|bidirectional|encoder_decoder|"
+    "index|sparse|compress|attn_layer|alibi|multi_query|local_att|global|per_layer_config|"
+    "state_size|recurrent|block_configs|use_cla|use_mla"
 )
+_MATTERS_IF_UNKNOWN = re.compile(
+    "attn|attention|layer|state|loop|cycle|cache|hybrid|sink|block|mla|group|swa|causal|memory|lru"
+)
+"""More that is harmless in the types that we know, and may not be in another."""
 _HARMLESS = re.compile(
-    "expert|moe|mtp|_bias$|lm_head|pruned|token_index|feed_forward|sparse_step|sparsity|shared_inter|mamba_(chunk|dt|hidden|norm|rms|ssm)|mamba_kernels|dt_b_c|dropout|pdrop|quantization"
-    r"|\.js_config|yarn_(log|attn|ext)|attn_factor|finetuned|rope.dimension_sections"
+    "expert|moe|mtp|_bias$|lm_head|pruned|token_index|ignore_index|feed_forward|sparse_step|"
+    "sparsity|shared_inter|mamba_(chunk|dt|hidden|norm|rms|ssm)|mamba_kernels|use_mambapy|"
+    r"dt_b_c|dropout|pdrop|\.js_config|yarn_(log|attn|ext)|attn_factor|finetuned|mlp_layer_types|"
+    "mrope|rope.dimension_sections|clip_qkv|clamp_kqv|embedding_sharing|swiglu|activation|"
+    "quantization|quant_|compressor|compression_config|unsloth"
 )
+_HARMLESS_IF_UNKNOWN = re.compile(
+    "norm|_eps|use_cache|^output_|nextn|mlp_only|dense|attn_implementation|^(n|topk)_group$|"
+    "multiplier|softcap|scal(e|ar)$|beam_groups|block_count"
+)
+POSITION_FIELDS = re.compile("rope|rotary")
 
 
 @dataclass(frozen=True)
@@ -31,6 +46,8 @@ class Architecture:
     context: int | None
     """The context that it was trained for."""
     weight_bytes: int | None = None
+    assumed: bool = False
+    """Whether the type is unknown, so that its layers follow from its fields alone."""
 
 
 class Fields:
@@ -42,6 +59,16 @@ class Fields:
         self._given = values
         self._values = {**(defaults or {}), **values}
         self._read: set[str] = set()
+
+    def with_values(self, own: Mapping[str, Any]) -> "Fields":
+        """The same settings with some replaced. What is read there counts as read here."""
+        other = Fields({**self._given, **own}, self._values)
+        other._read = self._read
+        return other
+
+    def skip(self, pattern: re.Pattern[str]) -> None:
+        """Take the fields that match as understood."""
+        self._read.update(name for name in self._given if pattern.search(str(name)))
 
     def get(self, *names: str, default: Any = None) -> Any:
         """The value under the first of the names that has one."""
@@ -80,11 +107,15 @@ class Fields:
             raise InvalidInputError(f"{names[0]} must be an object, not {reprlib.repr(value)}")
         return dict(value)
 
-    def require_understood(self, family: str) -> None:
+    def require_understood(self, family: str, assumed: bool = False) -> None:
+        """Refuse a field that was not read and may bear on the cache, more so if `assumed`."""
         for name, value in self._given.items():
-            matters = _MATTERS.search(str(name)) and not _HARMLESS.search(str(name))
-            if matters and name not in self._read and value not in (None, False, [], {}):
+            if name in self._read or value in (None, False, [], {}) or _HARMLESS.search(str(name)):
+                continue
+            suspect = assumed and _MATTERS_IF_UNKNOWN.search(str(name))
+            if _MATTERS.search(str(name)) or (suspect and not _HARMLESS_IF_UNKNOWN.search(name)):
                 raise UnsupportedError(
                     f"{name}={reprlib.repr(value)} may change the cache, and is not understood for "
-                    f"{family}; describe the layers yourself with Attention and Recurrent"
+                    f"{family}{', which is not a known type' * assumed}; describe the layers "
+                    "yourself with Attention and Recurrent"
                 )

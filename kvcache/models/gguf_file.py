@@ -27,6 +27,11 @@ def read(path: Path) -> dict[str, Any]:
                 raise EOFError
             return super()._get(offset, dtype, count, *more, **named)
 
+        def _build_tensors(self, start: int, fields: list[Any]) -> None:
+            """A tensor of a type that is newer than the package has no bearing on the cache."""
+            known = set(gguf.GGMLQuantizationType)
+            super()._build_tensors(start, [each for each in fields if each.parts[4][0] in known])
+
         def _get_field_parts(self, start: int, kind: int) -> Any:
             if (
                 kind != kinds.ARRAY

@@ -20,6 +20,7 @@ def rope_from(
     """From parameters in transformers' words. None where the speeds change with the context."""
     given = Fields(parameters)
     kind, theta = given.get("rope_type", "type", default="default"), given.number("rope_theta")
+    kind = "yarn" if kind == "deepseek_yarn" else kind
     dims = round(head_dim * given.number("partial_rotary_factor", default=1.0), 6)
     if not 2 <= (dims := int(dims) // 2 * 2) <= head_dim or theta <= 1:
         raise InvalidInputError(
@@ -27,7 +28,7 @@ def rope_from(
         )
     if kind in ("default", "mrope"):
         return Rope(theta, dims=None if dims == head_dim else dims, interleaved=interleaved)
-    if kind in ("dynamic", "longrope", "su") or "long_factor" in parameters:
+    if kind in ("dynamic", "longrope", "su", "xdrope") or "long_factor" in parameters:
         return None
     speeds = rope_speeds(Rope(theta), dims)
     if kind == "proportional":  # the whole head's first pairs, and the rest stand still

@@ -1,4 +1,4 @@
-"""What a cache would take, in this library or in llama.cpp."""
+"""What a cache would take."""
 
 import dataclasses
 from collections.abc import Callable, Iterable
@@ -6,23 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kvcache._util.inputs import MAX_ID
-from kvcache.core.pools import PoolLayout
 from kvcache.core.settings import Settings
-from kvcache.errors import InvalidInputError, UnsupportedError
-from kvcache.layers import Attention, Layer, Recurrent, checked_layers
-from kvcache.models.fields import Architecture
-from kvcache.stats import PoolKind, PoolStats
-from kvcache.tensors.formats.table import named
+from kvcache.errors import InvalidInputError
+from kvcache.layers import Layer, checked_layers
+from kvcache.stats import PoolStats
 from kvcache.tensors.layout import CacheLayout
-
-_LLAMA_CPP_WINDOWS = (
-    "gemma",
-    "gpt_oss",
-    "gpt-oss",
-    "gptoss",
-    "llama4",
-)  # it keeps any other model whole
-_LLAMA_CPP_PADDING = 256
 
 
 @dataclass(frozen=True)
@@ -41,39 +29,10 @@ def plan(layers: Iterable[Layer], capacity: int, **cache_arguments: Any) -> Plan
         raise InvalidInputError(f"a cache has no setting {min(unknown)!r}")
     layers, settings = checked_layers(layers), Settings(capacity, **cache_arguments)
     whole, bare = (
-        _plan(map(layout.stats, layout.pools))
+        plan_of(map(layout.stats, layout.pools))
         for layout in (CacheLayout(layers, s) for s in (settings, replace(settings, checkpoints=0)))
     )
     return replace(whole, checkpoint_bytes=whole.nbytes - bare.nbytes)
-
-
-def plan_llama_cpp(model: Architecture, capacity: int, **cache_arguments: Any) -> Plan:
-    """What llama.cpp allocates, with a unified cache and no `swa_full`."""
-    settings = Settings(capacity, **cache_arguments)
-    if settings.exact_recent or "checkpoints" in cache_arguments:
-        raise UnsupportedError("llama.cpp's cache has no exact_recent and reserves no checkpoints")
-    for name in (settings.k, settings.v):
-        if named(name).rotated:
-            raise UnsupportedError(f"llama.cpp has no {name}")
-
-    def theirs(layer: Layer) -> Layer:
-        if isinstance(layer, Recurrent):  # it leaves out the column that the next token pushes out
-            channels, width = layer.shapes["conv"]
-            return Recurrent({**layer.shapes, "conv": (channels, max(width - 1, 1))})
-        if isinstance(layer, Attention) and not model.family.startswith(_LLAMA_CPP_WINDOWS):
-            return replace(layer, window=None, chunk=None)
-        return layer
-
-    def size(pool: PoolLayout) -> int:
-        if pool.kind is PoolKind.RECURRENT:
-            return settings.sequences
-        cells = min(
-            capacity, (pool.visibility.limit or capacity) * settings.sequences + settings.max_batch
-        )
-        return -(-cells // _LLAMA_CPP_PADDING) * _LLAMA_CPP_PADDING
-
-    apart = CacheLayout(tuple(map(theirs, model.layers)), replace(settings, capacity=2**63))
-    return _plan(apart.stats(replace(pool, size=size(pool))) for pool in apart.pools)
 
 
 def longest_context(nbytes_at: Callable[[int], int], room: int) -> int | None:
@@ -87,6 +46,6 @@ def longest_context(nbytes_at: Callable[[int], int], room: int) -> int | None:
     return fits
 
 
-def _plan(pools: Iterable[PoolStats]) -> Plan:
+def plan_of(pools: Iterable[PoolStats]) -> Plan:
     stats = tuple(pools)
     return Plan(sum(pool.nbytes for pool in stats), stats, checkpoint_bytes=0)

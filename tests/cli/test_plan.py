@@ -99,3 +99,41 @@ def test_a_file_that_is_no_model_gets_one_line(cli, tmp_path, content, message):
     status, _, err = cli("plan", tmp_path / "model")
     assert (status, err.count("\n")) == (2, 1)
     assert message in err
+
+
+@pytest.mark.parametrize(
+    ("options", "cells"),
+    [
+        ("--sequences 4", [32_768, 4608]),
+        ("--slots 4", [32_768, 4 * 1536]),
+        ("--sequences 4 --no-kv-unified", [32_768, 4 * 1536]),
+        ("--slots 3", [3 * 11_008, 3 * 1536]),
+        ("--slots 4 --kv-unified --ubatch-size 2k", [32_768, 6144]),
+        ("--swa-full", [32_768, 32_768]),
+    ],
+)
+def test_llama_cpp_as_people_run_it(plan, config, options, cells):
+    config.write_text(json.dumps(samples.GEMMA3_4B))
+    pools = plan("--engine", "llama.cpp", "--context", "32k", *options.split())["pools"]
+    assert [pool["size"] for pool in pools] == cells
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--swa-full", "--swa-full needs --engine llama.cpp"),
+        ("--engine llama.cpp --slots 2 --sequences 2", "give one"),
+        ("--engine llama.cpp -k q8_0 -v f16", "llama.cpp refuses keys in q8_0 with values in f16"),
+    ],
+)
+def test_what_llama_cpp_cannot_be_asked(cli, config, options, message):
+    config.write_text(json.dumps(samples.DEEPSEEK_V3))
+    status, _, err = cli("plan", config, *options.split())
+    assert (status, message in err) == (2, True)
+
+
+def test_the_output_says_when_a_type_was_assumed(cli, plan, config):
+    assert not plan()["assumed"]
+    config.write_text(json.dumps(samples.LLAMA_8B | {"model_type": "novel"}))
+    assert (plan()["assumed"], plan()["total_bytes"]) == (True, 16 * GIB)
+    assert "novel is not a known type. Its layers are assumed" in cli("plan", config)[1]

@@ -80,3 +80,38 @@ def test_ollamas_log_with_q8_0_granted_and_refused(run, tmp_path, architecture, 
         httpx.post(f"{url}/api/generate", json=body, timeout=60, trust_env=False).raise_for_status()
     status, log = run("plan", "--log", tmp_path / "log")
     assert (status, [load["k"] for load in log["loads"]]) == (1 - flash, [[format]])
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("", "--sequences 4"),
+        ("-np 3", "--slots 3"),
+        ("-np 3 --kv-unified -ub 128", "--slots 3 --kv-unified --ubatch-size 128"),
+        ("-np 2 -ub 1024", "--slots 2 --ubatch-size 1k"),
+        ("-np 3 --swa-full", "--slots 3 --swa-full"),
+    ],
+)
+def test_llama_server_allocates_what_was_planned(run, tmp_path, theirs, ours):
+    with llama_server(tmp_path, "gemma3", "-lv", 4, *theirs.split()):
+        pass
+    (load,) = run("plan", "--log", tmp_path / "log")[1]["loads"]
+    options = "--engine", "llama.cpp", "--context", 8192, *ours.split()
+    planned = run("plan", tmp_path / "model.gguf", *options)[1]["pools"]
+    assert [each["nbytes"] for each in load["pools"]] == [
+        pytest.approx(each["nbytes"], abs=0.006 * 2**20) for each in planned
+    ]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "flag"), [("llama", "--slots"), ("gemma3", "--sequences")]
+)
+def test_ollama_allocates_what_was_planned(run, tmp_path, architecture, flag):
+    """It runs a Llama through llama.cpp, and a Gemma on its own engine."""
+    with ollama(tmp_path, architecture, NUM_PARALLEL=3, CONTEXT_LENGTH=3000) as url:
+        body = {"model": "tiny", "prompt": "Hi", "raw": True, "options": {"num_predict": 1}}
+        httpx.post(f"{url}/api/generate", json=body, timeout=60, trust_env=False).raise_for_status()
+    options = "--engine", "llama.cpp", "--context", 9000, flag, 3
+    planned = run("plan", tmp_path / "model.gguf", *options)[1]["total_bytes"]
+    logged = run("plan", "--log", tmp_path / "log")[1]["total_bytes"]
+    assert logged == pytest.approx(planned, abs=0.051 * 2**20)

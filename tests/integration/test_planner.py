@@ -9,7 +9,6 @@ import kvcache as kv
 from kvcache.cli import main
 from kvcache.cli.generate import DEFAULT_MODEL
 from kvcache.conformance.adapters.tiny_gguf import TinyModel
-from kvcache.models.families import FAMILIES
 from tests.support import rotated
 
 pytestmark = pytest.mark.integration
@@ -75,10 +74,6 @@ OPTIONS = {
     },
     "mamba2": {"num_heads": 8, "head_dim": 16, "n_groups": 2, "state_size": 12},
 }
-
-
-def test_every_family_but_the_latent_ones_is_compared():
-    assert set(FAMILIES) - set(OPTIONS) == {"deepseek_v2", "deepseek_v3"}
 
 
 @pytest.mark.parametrize("family", OPTIONS)

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kvcache as kv
-from kvcache.models.sizes import plan_llama_cpp
+from kvcache.models.llama_cpp import plan_llama_cpp
 from kvcache.models.sources import architecture
 from kvcache.tensors.formats.table import FORMATS
 from tests.models import samples

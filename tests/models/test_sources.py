@@ -66,7 +66,7 @@ def test_shared_layers_attend_on_the_last_of_their_kind():
         ({"layer_types": ["full_attention"]}, "each of 32 layers"),
         ({"rope_scaling": {"rope_type": "novel"}}, "novel"),
         ({"rope_scaling": 8}, "must be an object"),
-        ({"model_type": "falcon_h1"}, "falcon_h1"),
+        ({"model_type": "deepseek_v4"}, "deepseek_v4 compresses several tokens"),
         ({"model_type": "t5", "is_encoder_decoder": True}, "encoder-decoder"),
         ({"model_type": None, "tokenizer_class": "x"}, "a tokenizer's config"),
         ({"num_hidden_layers": 10**12}, "num_hidden_layers"),
