@@ -20,6 +20,11 @@ from kvcache.hf.limits import limits
 from kvcache.hf.passes import Passes
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+_CONTINUOUS_BATCHING = (
+    "generate_batch",
+    "init_continuous_batching",
+    "continuous_batching_context_manager",
+)
 
 
 class Attachment:
@@ -49,6 +54,8 @@ class Attachment:
             "forward": torch.compiler.disable(self._forward),
             "_prepare_cache_for_generation": self._prepare_cache,
         }
+        for name in filter(functools.partial(hasattr, self._model), _CONTINUOUS_BATCHING):
+            stand_ins[name] = functools.partial(_refuse, name)
         own = vars(self._model)
         self._replaced = {name: own.get(name) for name in stand_ins}
         for name, method in stand_ins.items():  # transformers reads the signatures
@@ -79,6 +86,7 @@ class Attachment:
             raise _other_cache("cache_implementation='paged'")
         if (due := options.pop("checkpoint_at", None)) is not None:
             due = inputs.lengths("checkpoint_at", due)
+        call.hide_images(self._model, options)
         with self._turn:
             if (given := self._given_batch(options)) is not None:
                 ids = arguments[0] if arguments else options.get("input_ids", options.get("inputs"))
@@ -116,6 +124,7 @@ class Attachment:
         arguments.update(zip(self._passes.parameters, positional, strict=False))
         with self._turn:
             batch = self._given_batch(arguments)
+            call.reveal_images(arguments)
             call.require_understood(self._model, arguments)
             kept = batch is not None or self._setting(arguments, "use_cache")
             batch = Batch(self, self._limits) if batch is None else batch
@@ -165,6 +174,13 @@ class Attachment:
         for batch in [each for each in self._live if each not in spared]:
             self._live.remove(batch)
             batch.park()
+
+
+def _refuse(name: str, *arguments: Any, **options: Any) -> NoReturn:
+    raise UnsupportedError(
+        f"{name} runs on transformers' own paged cache; give generate() a padded batch, or call "
+        "this outside attach()"
+    )
 
 
 def _other_cache(what: str) -> UnsupportedError:

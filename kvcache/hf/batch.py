@@ -12,8 +12,10 @@ from typing import Any, NoReturn
 import numpy as np
 import transformers
 
-from kvcache._util.arrays import Mask
-from kvcache.errors import InvalidInputError, RewindError
+from kvcache._util.arrays import Ints, Mask
+from kvcache.errors import InvalidInputError, RewindError, UnsupportedError
+from kvcache.hf import images
+from kvcache.hf.images import Image
 from kvcache.hf.limits import Limits
 from kvcache.sequence import Sequence
 
@@ -28,6 +30,28 @@ class Row:
     """The same object in all the beams and samples of one prompt."""
     pin: int | None = None
     """The length before the draft."""
+    images: tuple[Image, ...] = ()
+    spans: tuple[tuple[int, int], ...] = ()
+    """Those that are bidirectional."""
+
+    @property
+    def text_start(self) -> int:
+        """From here on it is plain text. Only a prompt can tell the cache of what comes before."""
+        return max([0, *(each.stop for each in self.images), *(stop for _, stop in self.spans)])
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What shapes its rows besides its tokens, as arguments of `Cache.begin`."""
+        media = [(each.start, each.stop, each.digest) for each in self.images]
+        return {"salt": self.origin or None, "media": media, "bidirectional": self.spans}
+
+    def positions(self, start: int, stop: int) -> Ints:
+        """[axes, tokens]."""
+        return self.origin + images.positions(self.images, start, stop)
+
+    def span_around(self, length: int) -> tuple[int, int]:
+        """The bidirectional span that this length would split; if there is none, an empty one."""
+        return next(((a, b) for a, b in self.spans if a < length < b), (length, length))
 
     def fork(self) -> "Row":
         seq = None if self.seq is None else self.seq.fork()
@@ -39,6 +63,8 @@ class Row:
         So a resend does the same arithmetic.
         """
         del self.tokens[length:]
+        self.images = tuple(each for each in self.images if each.stop <= length)
+        self.spans = tuple(each for each in self.spans if each[1] <= length)
         if self.seq is None or len(self.seq) <= length:
             return
         if self.pin is not None and self.pin <= length < len(self.seq) - rewind:
@@ -47,6 +73,8 @@ class Row:
             self.seq.truncate(length)
         except RewindError as error:
             self.seq.truncate(error.nearest)
+        if len(self.seq) < self.text_start:
+            self.release(keep=False)
 
     def release(self, keep: bool) -> None:
         if self.seq is not None:
@@ -93,9 +121,13 @@ class Batch(transformers.Cache):  # type: ignore[misc]
 
     def crop(self, tokens_to_remove: int) -> None:
         """Drop `-n` columns; or, as older callers mean by a positive number, keep `n`."""
-        self.real = self.real[:, : int(tokens_to_remove) or None]
-        for row, real in zip(self.rows, self.real, strict=False):
-            row.cut(int(real.sum()), self.limits.rewind)
+        kept = self.real[:, : int(tokens_to_remove) or None]
+        cuts = list(zip(self.rows, kept.sum(axis=1).tolist(), strict=False))
+        if any(each.start < length < each.stop for row, length in cuts for each in row.images):
+            raise UnsupportedError("the cache cannot be cropped in the middle of an image")
+        self.real = kept
+        for row, length in cuts:
+            row.cut(length, self.limits.rewind)
 
     def reset(self) -> None:
         self.park()

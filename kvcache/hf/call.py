@@ -8,19 +8,22 @@ import torch
 
 from kvcache._util.arrays import Ints, Mask
 from kvcache.errors import InvalidInputError, UnsupportedError
+from kvcache.hf import images
 from kvcache.hf.limits import Limits
 
-JUMPS = "position_ids must rise by one from each token to the next"
+JUMPS = "position_ids must rise by one from each token to the next, but for an image's own"
 
 _UNDERSTOOD = {
     *("input_ids", "attention_mask", "position_ids", "labels", "cache", "use_cache"),
-    *("logits_to_keep", "output_hidden_states", "return_dict"),
+    *("logits_to_keep", "output_hidden_states", "return_dict", *images.ARGUMENTS),
 }
+_HIDDEN = "kvcache"
 _UNNAMED = "the cache knows a prefix by its token ids, which do not tell such inputs apart"
 _REASONS = {
     "inputs_embeds": f"embeddings: {_UNNAMED}",
-    "pixel_values": f"images: {_UNNAMED}",
-    "mm_encoder_outputs": f"images, video or audio: {_UNNAMED}",
+    "pixel_values_videos": f"video: {_UNNAMED}",
+    "input_features": f"audio: {_UNNAMED}",
+    "mm_encoder_outputs": "the cache knows an image by its pixel_values",
     "checkpoint_at": "only generate() takes it",
     "output_attentions": "attention weights are never formed",
 }
@@ -33,8 +36,8 @@ class Line:
     tokens: list[int]
     columns: Ints
     """Where those tokens stand in the call's `input_ids`."""
-    position: int
-    """That of the first token. The others follow one by one."""
+    positions: Ints
+    """[axes, tokens]. With no `position_ids`, they are the tokens' columns in the whole batch."""
     wanted: int
     """How many of the last tokens need their outputs."""
 
@@ -68,6 +71,25 @@ def require_understood(model: Any, arguments: dict[str, Any]) -> None:
             "no gradient passes through the cache, so it cannot serve training; "
             "to measure a loss, use torch.no_grad()"
         )
+
+
+def hide_images(model: Any, options: dict[str, Any]) -> None:
+    """Stock `generate` would encode every image at once, cached or not, and lose its pixels.
+
+    So they travel to `forward` inside an argument that it passes on untouched.
+    """
+    for name in options.keys() & _REASONS.keys() - {"checkpoint_at", "output_attentions"}:
+        require_understood(model, {name: options[name]})
+    if options.get("pixel_values") is not None:
+        images.require_served(model)
+        hidden = {name: options.get(name) for name in images.ARGUMENTS}
+        options["mm_encoder_outputs"] = {_HIDDEN: hidden}
+        del options["pixel_values"]
+
+
+def reveal_images(arguments: dict[str, Any]) -> None:
+    if hidden := (arguments.get("mm_encoder_outputs") or {}).get(_HIDDEN):
+        arguments |= {**hidden, "mm_encoder_outputs": None}
 
 
 def padding(arguments: dict[str, Any], earlier: Mask, limits: Limits) -> Mask:
@@ -109,12 +131,8 @@ def lines(arguments: dict[str, Any], real: Mask, last: int) -> list[Line]:
     found = []
     for tokens, own, placed in zip(ids.numpy(), real[:, past:], positions, strict=True):
         columns = own.nonzero()[0]
-        if (np.diff(placed[columns]) != 1).any():
-            raise UnsupportedError(JUMPS)
-        wanted = np.count_nonzero(own[-last:])
-        found.append(
-            Line(tokens[columns].tolist(), columns, int(placed[own.argmax()]), int(wanted))
-        )
+        wanted = int(np.count_nonzero(own[-last:]))
+        found.append(Line(tokens[columns].tolist(), columns, placed[:, columns], wanted))
     return found
 
 
@@ -122,9 +140,9 @@ def _says_nothing(model: Any, name: str, value: Any) -> bool:
     if value is None or value is False:
         return True
     if name == "mm_encoder_outputs":
-        return all(each is None for each in value.values())
+        return all(each is None for key, each in value.items() if key != _HIDDEN)
     marks_media = name.endswith("token_type_ids") and hasattr(model.config, "vision_config")
-    return marks_media and not value.any()
+    return marks_media and (images.are_served(model) or not value.any())
 
 
 def _real(mask: Any, count: int, width: int) -> Mask:
@@ -143,12 +161,10 @@ def _real(mask: Any, count: int, width: int) -> Mask:
 
 
 def _positions(given: Any, count: int, width: int, past: int) -> Ints:
+    """[rows, axes, tokens]."""
     if given is None:
-        return np.broadcast_to(np.arange(past, past + width), (count, width))
+        return np.broadcast_to(np.arange(past, past + width), (count, 1, width))
     if given.shape[-1] != width:
         raise InvalidInputError(f"there are {width:,} tokens but {given.shape[-1]:,} position_ids")
-    if given.ndim == 3:  # a plane for each axis of an image, which are all alike in text
-        if (given != given[0]).any():
-            raise UnsupportedError("position_ids has several axes, and the cache has one")
-        given = given[0]
-    return np.broadcast_to(given.numpy(), (count, width))
+    planes = given.numpy() if given.ndim == 3 else given.numpy()[None]
+    return np.broadcast_to(planes, (len(planes), count, width)).swapaxes(0, 1)

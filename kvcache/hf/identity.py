@@ -43,7 +43,9 @@ class Identity:
         digest, changes = hashlib.sha256(" ".join(kinds).encode()), []
         for name, weight in self._model.named_parameters():
             flat = weight.detach().reshape(-1)
-            digest.update(name.encode() + _bytes(flat[:: len(flat) // _SAMPLES | 1]).tobytes())
+            digest.update(
+                name.encode() + tensor_bytes(flat[:: len(flat) // _SAMPLES | 1]).tobytes()
+            )
             changes.append(0 if weight.is_inference() else weight._version)
         return digest.digest(), changes
 
@@ -56,7 +58,7 @@ def model_id(model: Any) -> str:
     digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
     for name, weight in model.state_dict().items():
         digest.update(f"{name} {weight.dtype} {list(weight.shape)}".encode())
-        digest.update(_bytes(weight))
+        digest.update(tensor_bytes(weight))
     return f"transformers:{digest.hexdigest()}"
 
 
@@ -82,5 +84,5 @@ def _hooks(modules: list[Any]) -> list[int]:
     return foreign
 
 
-def _bytes(tensor: Any) -> Any:
+def tensor_bytes(tensor: Any) -> Any:
     return tensor.detach().contiguous().view(-1).view(torch.uint8).numpy()

@@ -14,7 +14,8 @@ from transformers import cache_utils, masking_utils
 
 from kvcache._util.arrays import Floats
 from kvcache.errors import UnsupportedError
-from kvcache.layers import Attention, Layer, Recurrent
+from kvcache.hf.latent import Expansion
+from kvcache.layers import Layer, attention_layers, recurrent_layers
 from kvcache.sequence import Sequence
 from kvcache.step import Step
 
@@ -32,22 +33,29 @@ class UnevenRows(Exception):
 
 
 class LayerView(transformers.Cache):  # type: ignore[misc]
-    """A step in which each of `sequences` takes `width` tokens."""
+    """A step in which each of `sequences` takes `width` tokens. `spans` are bidirectional."""
 
     def __init__(
-        self, layers: tuple[Layer, ...], step: Step, sequences: list[Sequence], dtype: Any
+        self,
+        layers: tuple[Layer, ...],
+        step: Step,
+        sequences: list[Sequence],
+        dtype: Any,
+        spans: list[tuple[int, int]],
     ) -> None:
-        self._specs, self._step, self._sequences = layers, step, sequences
+        self._step, self._sequences, self._spans = step, sequences, spans
+        self._attention, self._states = attention_layers(layers), recurrent_layers(layers)
         self._width = len(step.tokens) // len(sequences)
         self._past = max(map(len, sequences))
         self._unread: set[int] = set()
         self._written: dict[int, tuple[int, Any, Any]] = {}  # by the id of the keys
+        self._latent: tuple[int, Any] | None = None  # a latent layer's rows, until it attends
         self._checked: dict[object, Any] = {}  # by rule, the mask that was found to follow it
         idle = cache_utils.DummyLayer()
         super().__init__(
             layers=[
-                self._recurrent(number, dtype) if isinstance(layer, Recurrent) else idle
-                for number, layer in enumerate(layers)
+                self._recurrent(number, dtype) if number in self._states else idle
+                for number in range(len(layers))
             ]
         )
 
@@ -58,34 +66,48 @@ class LayerView(transformers.Cache):  # type: ignore[misc]
                 f"layer {min(self._unread)} has attention of its own, which does not go through "
                 "transformers' AttentionInterface and so cannot read packed rows"
             )
-        for number, (spec, layer) in enumerate(zip(self._specs, self.layers, strict=True)):
-            for name in spec.shapes if isinstance(spec, Recurrent) else ():
+        for number, spec in self._states.items():
+            layer = self.layers[number]
+            for name in spec.shapes:
                 states = layer.conv_states if name == "conv" else layer.recurrent_states
                 for seq, new in zip(self._sequences, states[0].float().numpy(), strict=True):
                     self._step.state(number, seq)[name] = new
 
     def attend(
-        self, query: Any, key: Any, value: Any, mask: Any, scale: Any, softcap: Any, sinks: Any
+        self, module: Any, query: Any, key: Any, value: Any, mask: Any, **options: Any
     ) -> Any:
+        """`options` are those of `Step.attend`."""
+        dtype, expansion = query.dtype, None
         number, _, values = self._written.get(id(key), (0, None, None))
-        if value is not values:
+        if self._latent:
+            (number, rows), self._latent = self._latent, None
+            expansion = Expansion(module, rows, key, value)
+            options["scale"] = options["scale"] or query.shape[-1] ** -0.5
+            query = expansion.queries(query)
+        elif value is not values:
             raise UnsupportedError("the model changes its keys or values after it has cached them")
         self._check(number, mask, asked := query.shape[2])
         self._unread.discard(number)
         if skipped := self._width - asked:  # a layer that stores nothing may ask only for the last
             query = torch.nn.functional.pad(query, (0, 0, skipped, 0))
-        out = self._step.attend(number, _by_token(query), scale=scale, softcap=softcap, sinks=sinks)
+        out = self._step.attend(number, _by_token(query), **options)
         by_row = out.reshape(-1, self._width, *out.shape[1:])
         result = torch.from_numpy(by_row[:, skipped:] if skipped else by_row)
-        return result if query.dtype is torch.float32 else result.to(query.dtype)
+        result = expansion.outputs(result) if expansion else result
+        return result if dtype is torch.float32 else result.to(dtype)
 
     # What transformers calls
 
     is_compileable = False
 
     def update(self, keys: Any, values: Any, layer_idx: int, *more: Any, **options: Any) -> Any:
-        self._step.write(layer_idx, _by_token(keys), _by_token(values))
-        self._written[id(keys)] = layer_idx, keys, values
+        if (layer := self._attention.get(layer_idx)) and layer.latent:
+            # The "keys" are the latent rows, and the "values" the rotated part of the keys.
+            self._step.write(layer_idx, _by_token(torch.cat([values, keys], dim=-1)))
+            self._latent = layer_idx, keys
+        else:
+            self._step.write(layer_idx, _by_token(keys), _by_token(values))
+            self._written[id(keys)] = layer_idx, keys, values
         self._unread.add(layer_idx)
         return keys, values
 
@@ -99,6 +121,15 @@ class LayerView(transformers.Cache):  # type: ignore[misc]
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         return self._past + query_length, 0
+
+    def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
+        """Mamba-1's scan of several tokens starts from zeros, whatever state it was given.
+
+        When it is asked to keep the state after each token, it goes on from the given one instead.
+        """
+        layer = None if layer_idx is None else self._states.get(layer_idx)
+        is_mamba_1 = layer and len(layer.shapes.get("state", ())) == 2
+        return self._width if is_mamba_1 and self._past else 0
 
     def _recurrent(self, number: int, dtype: Any) -> Any:
         """A stock layer with copies of the states, since the model changes them in place."""
@@ -114,14 +145,15 @@ class LayerView(transformers.Cache):  # type: ignore[misc]
 
     def _check(self, number: int, mask: Any, asked: int) -> None:
         """The cache applies a layer's own rule, so the model's mask must say the same."""
-        layer = self._specs[number]
-        assert isinstance(layer, Attention)
+        layer = self._attention[number]
         rule = layer.window, layer.chunk
         if mask is not None and self._checked.get(rule) is mask:
             return
         keys = np.arange(self._past + self._width)
         queries = keys[-asked:, None]
         expected = keys <= queries
+        for start, stop in self._spans:
+            expected |= (start <= queries) & (queries < keys) & (keys < stop)
         if layer.window:
             expected &= keys > queries - layer.window
         if layer.chunk:
@@ -161,7 +193,9 @@ def _attention(
         if name not in _HARMLESS and given is not None and given is not False:
             raise UnsupportedError(f"the model's attention takes {name}, and the cache's does not")
     sinks = None if s_aux is None else s_aux.detach().float().numpy()
-    return view.attend(query, key, value, attention_mask, scaling, softcap, sinks), None
+    return view.attend(
+        module, query, key, value, attention_mask, scale=scaling, softcap=softcap, sinks=sinks
+    ), None
 
 
 def _mask(**arguments: Any) -> Any:

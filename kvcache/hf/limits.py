@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvcache.core.settings import Settings
-from kvcache.layers import Attention, Layer, Recurrent
+from kvcache.layers import Layer, attention_layers, recurrent_layers
 
 
 @dataclass(frozen=True)
@@ -24,13 +24,13 @@ class Limits:
 
 
 def limits(config: Any, layers: tuple[Layer, ...], settings: Settings) -> Limits:
-    recurrent = any(isinstance(layer, Recurrent) for layer in layers)
-    windows = any(isinstance(each, Attention) and (each.window or each.chunk) for each in layers)
+    recurrent, attention = recurrent_layers(layers), attention_layers(layers).values()
+    windows = any(each.window or each.chunk for each in attention)
     bounded = recurrent or windows or settings.exact_recent
     return Limits(
         piece=settings.max_batch,
         all_full=not (recurrent or windows),
-        attends=any(isinstance(layer, Attention) for layer in layers),
+        attends=bool(attention),
         rewind=0 if recurrent else settings.rewind if bounded else math.inf,
         longest=_steady_length(config),
     )

@@ -9,15 +9,18 @@ import contextlib
 import inspect
 import itertools
 import logging
+import os
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
+import numpy as np
 import torch
 import transformers
 
 from kvcache.cache import Cache
 from kvcache.errors import CacheFullError
+from kvcache.hf import images
 from kvcache.hf.batch import Batch, Row
 from kvcache.hf.boundaries import boundaries, end_tokens
 from kvcache.hf.layer_view import IMPLEMENTATION, LayerView, UnevenRows, current
@@ -32,7 +35,7 @@ Outputs = list[Any]
 
 class Passes:
     def __init__(self, model: Any, forward: Callable[..., Any], cache: Cache) -> None:
-        self._model, self._forward, self._cache = model, forward, cache
+        self.model, self._forward, self._cache = model, forward, cache
         self.parameters = list(inspect.signature(forward).parameters)
         configs = (getattr(module, "config", None) for module in model.modules())
         self._configs = {id(c): c for c in configs if isinstance(c, transformers.PreTrainedConfig)}
@@ -46,11 +49,11 @@ class Passes:
         """Compute each row to its end, and give the outputs of its last `wanted` tokens."""
         begun: list[Row] = []
         for row, count in wanted.items():
-            start = len(row.tokens) - count
+            start = row.span_around(len(row.tokens) - count)[0]
             if row.seq is None:
                 self._begin(batch, row, start, begun)
             while (left := start - len(_seq(row))) > 0:
-                self._step([row], min(left, batch.limits.piece))
+                self._step([row], _width(row, min(left, batch.limits.piece)))
             if batch.drafting:  # with no pin, a rejected draft is recomputed from further back
                 with contextlib.suppress(CacheFullError):
                     _seq(row).checkpoint()
@@ -65,45 +68,60 @@ class Passes:
                 self._mixes_lengths = False
                 continue
             for at, row in enumerate(rows):
-                results[row].append([each[at] for each in outputs])
+                unwanted = max(len(row.tokens) - wanted[row] - (len(_seq(row)) - width), 0)
+                results[row].append([each[at, unwanted:] for each in outputs])
         return results
 
     def _begin(self, batch: Batch, row: Row, start: int, begun: list[Row]) -> None:
         """Give a row a sequence of its first `start` tokens."""
         for twin in begun:
-            if (twin.tokens, twin.origin, len(_seq(twin))) == (row.tokens, row.origin, start):
+            if (twin.tokens, twin.identity, len(_seq(twin))) == (row.tokens, row.identity, start):
                 row.seq, row.prompt = _seq(twin).fork(), twin.prompt
                 return
-        prompt, salt = row.tokens[: start + 1], row.origin or None
+        prompt = row.tokens[: max(start + 1, row.text_start)]
+        identity: dict[str, Any] = row.identity | {"adapter": batch.adapter}
+        if len(prompt) > start + 1 and self._cache.peek(prompt, **identity).length > start:
+            identity["salt"] = os.urandom(16)  # a hit would skip tokens whose outputs are wanted
         due = self.checkpoint_at
         if due is None and not batch.limits.all_full:
-            matched = self._cache.peek(prompt, salt=salt, adapter=batch.adapter).matched
-            due = boundaries(prompt, end_tokens(self._model), matched)
-        row.seq = self._cache.begin(
-            prompt, salt=salt, adapter=batch.adapter, checkpoint_at=due or ()
-        )
+            matched = self._cache.peek(prompt, **identity).matched
+            due = boundaries(prompt, end_tokens(self.model), matched)
+            due += [image.stop for image in row.images[-1:]]  # for another question about it
+        row.seq = self._cache.begin(prompt, **identity, checkpoint_at=due or ())
         row.prompt = object()
         _log.info("%s", row.seq.reuse)
         while len(row.seq) < start:
-            self._step([row], len(next(row.seq.chunks(batch.limits.piece))))
+            self._step(
+                [row], min(len(next(row.seq.chunks(batch.limits.piece))), start - len(row.seq))
+            )
         begun.append(row)
 
     def _next_group(self, waiting: list[Row], piece: int) -> tuple[list[Row], int]:
-        def shape(row: Row) -> tuple[int, int]:
+        def shape(row: Row) -> tuple[int, object]:
             done = len(_seq(row))
-            return min(len(row.tokens) - done, piece), 0 if self._mixes_lengths else done
+            width = _width(row, min(len(row.tokens) - done, piece))
+            if done < row.text_start:  # a pass with images has one row
+                return width, row
+            return width, 0 if self._mixes_lengths else done
 
         first = shape(waiting[0])
         alike = (row for row in waiting if shape(row) == first)
-        return list(itertools.islice(alike, piece // first[0])), first[0]
+        return list(itertools.islice(alike, max(piece // first[0], 1))), first[0]
 
     def _step(self, rows: list[Row], width: int, keep: int = 1, hidden: bool = False) -> list[Any]:
         """One pass over the next `width` tokens of each row."""
         new = {_seq(row): row.tokens[len(_seq(row)) : len(_seq(row)) + width] for row in rows}
+        optional = {"position_ids": _position_ids(rows, width), "logits_to_keep": keep}
+        start, spans = len(_seq(rows[0])), []
+        if start < rows[0].text_start:
+            with torch.no_grad():
+                optional |= images.encoded(self.model, rows[0].images, start, start + width)
+            if spans := [span for span in rows[0].spans if start <= span[0] < start + width]:
+                optional["token_type_ids"] = types = torch.zeros(1, start + width, dtype=torch.long)
+                for span in spans:
+                    types[0, slice(*span)] = 1
         with self._cache.step(new) as step:
-            positions = step.positions.reshape(-1, width) + [[row.origin] for row in rows]
-            optional = {"position_ids": torch.from_numpy(positions), "logits_to_keep": keep}
-            view = LayerView(self._cache.layers, step, list(new), self.dtype)
+            view = LayerView(self._cache.layers, step, list(new), self.dtype, spans)
             with _SWITCH, torch.no_grad(), self._attending_on(view):
                 out = self._forward(
                     input_ids=torch.from_numpy(step.tokens.reshape(-1, width).copy()),
@@ -130,6 +148,20 @@ class Passes:
             current.reset(token)
             for config, name in stock:
                 config._attn_implementation_internal = name
+
+
+def _width(row: Row, most: int) -> int:
+    """How many of a row's next tokens go in one pass. A bidirectional span goes whole."""
+    done = len(_seq(row))
+    start, stop = row.span_around(done + most)
+    return (start if start > done else stop) - done
+
+
+def _position_ids(rows: list[Row], width: int) -> Any:
+    """[rows, tokens], or with M-RoPE [3, rows, tokens]."""
+    by_row = (row.positions(len(_seq(row)), len(_seq(row)) + width) for row in rows)
+    planes = np.stack(np.broadcast_arrays(*by_row), axis=1)
+    return torch.from_numpy(planes[0] if len(planes) == 1 else planes)
 
 
 def _seq(row: Row) -> Sequence:

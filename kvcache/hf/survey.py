@@ -1,5 +1,7 @@
 """Whether a model can be attached, and which layers its cache needs."""
 
+import contextlib
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +13,14 @@ from kvcache.hf import trial
 from kvcache.hf.attachment import Attachment
 from kvcache.hf.call import require_runnable
 from kvcache.layers import Attention, Layer, Recurrent
-from kvcache.models.sources import layers_from_config
+from kvcache.models.sources import architecture
+
+WITHOUT_TRIAL = {
+    *("gemma", "gemma2", "gemma3_text", "gemma3n_text", "gemma4_text", "gpt2", "gpt_oss", "llama"),
+    *("llama4_text", "ministral", "ministral3", "mistral", "mixtral", "phi", "phi3", "qwen2"),
+    *("qwen2_moe", "qwen3", "qwen3_moe"),
+}
+"""Families with no recurrent layers, whose logits the tests compare with the stock ones."""
 
 
 def language_model(given: Any) -> Any:
@@ -41,23 +50,24 @@ def language_model(given: Any) -> Any:
 def layers(model: Any) -> list[Layer]:
     """From the config if the planner knows it, and otherwise from what a first call caches.
 
-    All but transformers' own planned models without recurrent layers then have a trial.
+    All but the `WITHOUT_TRIAL` then have a trial.
     """
-    name = type(model).__name__
-    try:
-        planned = layers_from_config(model.config)
-    except KVCacheError:
-        planned = []
-    if any(isinstance(layer, Attention) and layer.latent for layer in planned):
+    name, text = type(model).__name__, model.config.get_text_config(decoder=True)
+    if "indexed_attention" in (getattr(text, "layer_types", None) or ()):
         raise UnsupportedError(
-            f"{name} has latent attention, and transformers expands the whole "
-            "history at every step, so it cannot attend on packed rows"
+            f"{name} has sparse attention, in which an indexer picks the rows that a token sees, "
+            "and the cache's attention sees them all"
         )
-    recurrent = any(isinstance(layer, Recurrent) for layer in planned)
-    if planned and not recurrent and type(model).__module__.startswith("transformers.models."):
-        return planned
+    planned: list[Layer] = []
+    with contextlib.suppress(KVCacheError):
+        if not (known := architecture(model.config)).assumed:
+            planned = list(map(_as_transformers_caches, known.layers))
+            if known.family in WITHOUT_TRIAL and type(model).__module__.startswith(
+                "transformers.models."
+            ):
+                return planned
     try:
-        stock = transformers.DynamicCache(config=model.config.get_text_config(decoder=True))
+        stock = transformers.DynamicCache(config=text)
         with torch.no_grad():
             logits = model(input_ids=trial.PROMPT, cache=stock, use_cache=True).logits[0, -1]
         found = planned or [_layer(model, n, layer) for n, layer in enumerate(stock.layers)]
@@ -67,6 +77,11 @@ def layers(model: Any) -> list[Layer]:
     except Exception as error:  # an unknown model can fail in any way
         raise UnsupportedError(f"{name} cannot be attached: {error}") from error
     return found
+
+
+def _as_transformers_caches(layer: Layer) -> Layer:
+    """It may reorder a latent row's rotated pairs, which the planned `rope` does not say."""
+    return replace(layer, rope=None) if isinstance(layer, Attention) and layer.latent else layer
 
 
 def _layer(model: Any, number: int, stock: Any) -> Layer:

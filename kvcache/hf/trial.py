@@ -16,7 +16,7 @@ import torch
 from kvcache.cache import Cache
 from kvcache.errors import InvalidInputError, UnsupportedError
 from kvcache.hf.attachment import Attachment
-from kvcache.layers import Attention, Layer, Recurrent, value_dim
+from kvcache.layers import Layer, attention_layers, recurrent_layers, value_dim
 from kvcache.step import Step
 
 PROMPT = torch.arange(3, 15)[None]
@@ -34,8 +34,8 @@ def run(model: Any, layers: list[Layer], stock: Any) -> None:
         clean = {width: _continuation(model, cache, width) for width in (_HALF, 1)}
         if _distance(_continuation(model, cache, _HALF, between=True), clean[_HALF]) > _ROUNDING:
             raise UnsupportedError("it keeps some of its past outside the cache")
-        states = {name for layer in layers if isinstance(layer, Recurrent) for name in layer.shapes}
-        rows = [_ROWS] * any(isinstance(layer, Attention) for layer in layers)
+        states = {name for layer in recurrent_layers(layers).values() for name in layer.shapes}
+        rows = [_ROWS] * bool(attention_layers(layers))
         for spoiled in (*sorted(states), *rows):
             for width in clean if spoiled in states else [_HALF]:  # models branch on the width
                 with contextlib.suppress(InvalidInputError):  # an overflow shows that it was used
@@ -55,14 +55,19 @@ class _SpoilingCache(Cache):
     def step(self, batch: Mapping[Any, Any]) -> Iterator[Step]:  # type: ignore[override]
         with super().step(batch) as step:
             yield step
-            for number, layer in enumerate(self.layers):
-                if isinstance(layer, Attention) and self.spoiled == _ROWS:
-                    shape = len(step.tokens), layer.kv_heads
-                    keys = np.zeros((*shape, layer.head_dim))  # so that they all get some weight
-                    step.write(number, keys, _noise(*shape, value_dim(layer)))
-                if isinstance(layer, Recurrent) and self.spoiled in layer.shapes:
-                    for seq in batch:
-                        step.state(number, seq)[self.spoiled] = _noise(*layer.shapes[self.spoiled])
+            for number, rows in (
+                attention_layers(self.layers).items() if self.spoiled == _ROWS else ()
+            ):
+                shape = len(step.tokens), rows.kv_heads
+                if rows.latent:
+                    step.write(number, _noise(*shape, rows.head_dim))
+                else:  # keys of zeros, so that they all get some weight
+                    step.write(
+                        number, np.zeros((*shape, rows.head_dim)), _noise(*shape, value_dim(rows))
+                    )
+            for number, layer in recurrent_layers(self.layers).items():
+                for seq in batch if self.spoiled in layer.shapes else ():
+                    step.state(number, seq)[self.spoiled] = _noise(*layer.shapes[self.spoiled])
 
 
 def _continuation(

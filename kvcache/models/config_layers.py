@@ -235,6 +235,8 @@ def _with_sizes(name: str, fields: Fields, family: Family) -> Fields:
     if "attention_hidden_size" in family.defaults:  # Zamba attends on its input and its embedding
         width = fields.size("attention_hidden_size", default=2 * width)
     sizes["head_dim"] = size("head_dim", width // heads)
+    if family.defaults.get("num_key_value_heads") == 0:
+        fields = fields.with_values({"num_key_value_heads": heads})
     sizes["num_key_value_heads"] = size("num_key_value_heads", heads)
     if "attn_config" in family.defaults:
         inner = Fields(fields.mapping("attn_config"))

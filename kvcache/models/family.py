@@ -34,6 +34,7 @@ class Family:
 
     Args:
         sizes: the defaults of `SIZES`, in that order. Those left out follow from the others.
+            KV heads of 0 mean that each head has its own, whatever the config says.
         order: the kinds of its layers, unless the config has `layer_types`.
         state: what its recurrent layers keep.
         rotating: which layers apply RoPE, if not all do.

@@ -8,7 +8,6 @@ _SIZES = {
     r"num_hidden_layers|n_layers?|num_layers|layers": 8,
     r"hidden_size|n_embd|d_model|embed_dim|word_embed_proj_dim": 128,
     r"num_attention_heads|n_heads?|num_heads|attention_heads": 4,
-    r"num_key_value_heads": 2,
     r".*intermediate_size.*|.*ffn_(dim|hidden_size)|dff|q_lora_rank": 32,
     r"vocab_size.*": 64,
     r"(num|n|moe_num)_(local_|routed_)?experts": 4,
@@ -35,9 +34,10 @@ def tiny_fields(default):
         name: size
         for name, value in fields.items()
         for pattern, size in _SIZES.items()
-        if re.fullmatch(pattern, name) and (type(value) is int or name == "num_key_value_heads")
+        if re.fullmatch(pattern, name) and type(value) is int
     }
-    return small | ({"num_key_value_heads": 4} if "kv_lora_rank" in fields else {})
+    # A type with no such field ignores it, and so must the planner.
+    return small | {"num_key_value_heads": 4 if "kv_lora_rank" in fields else 2}
 
 
 def build(config):

@@ -11,6 +11,10 @@ SIZES |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None, "tie_word_
 WINDOW = {"sliding_window": 16, "head_dim": 32}
 LINEAR = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "head_dim": 32}
 LINEAR |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+EXPERTS = {"n_routed_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+EXPERTS |= {"n_group": 1, "topk_group": 1, "num_key_value_heads": 4}
+LATENT = {"kv_lora_rank": 32, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16}
+LATENT |= {"v_head_dim": 24}
 MAIN = {
     "llama": {"head_dim": 32},
     "mistral": WINDOW,
@@ -21,6 +25,9 @@ MAIN = {
     "bamba": {"mamba_n_heads": 8, "mamba_d_state": 16, "mamba_chunk_size": 16}
     | {"attn_layer_indices": [1], "num_attention_heads": 2},
     "gpt2": {"num_attention_heads": 2},
+    "falcon_h1": {"mamba_d_ssm": 64, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1},
+    "deepseek_v3": EXPERTS | LATENT,
 }
 ONE_OF_EACH = ["llama", "gemma3_text", "qwen3_5_text"]
 F32 = {"capacity": 2048, "k": "f32", "v": "f32"}

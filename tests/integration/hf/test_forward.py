@@ -12,7 +12,6 @@ from tests.integration.hf.models import (
     generate,
     ids,
     padded,
-    remembering,
     reusing,
     tiny,
 )
@@ -108,37 +107,6 @@ def test_hidden_states_in_generate_turn_reuse_off_and_say_so():
         with reusing(cache, 0), pytest.warns(UserWarning, match="reuse is off"):
             ours = generate(model, ids(30), output_hidden_states=True)
     assert_close(ours.hidden_states, stock.hidden_states)
-
-
-@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
-def test_a_vision_model_serves_text_and_refuses_images(family):
-    import torch
-    import transformers
-
-    vision = {"hidden_size": 32, "intermediate_size": 32, "patch_size": 4}
-    if family == "gemma3":
-        vision |= {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 8}
-        more, types = {"mm_tokens_per_image": 4}, "token_type_ids"
-    else:
-        vision |= {"depth": 1, "num_heads": 2, "out_hidden_size": 64}
-        more, types = {}, "mm_token_type_ids"
-    text = tiny(f"{family}_text").config.to_dict()
-    config = transformers.AutoConfig.for_model(
-        family, text_config=text, vision_config=vision, **more
-    )
-    model = remembering(transformers.AutoModelForImageTextToText.from_config(config).eval())
-    batch = padded(ids(30), ids(21, 1))
-    batch[types] = torch.zeros_like(batch["input_ids"])
-    stock = generate(model, **batch)
-    with kv.hf.attach(model, **F32) as cache:
-        for reused in (0, 49):
-            with reusing(cache, reused):
-                assert_alike(generate(model, **batch), stock)
-        with pytest.raises(kv.UnsupportedError, match="images"):
-            model(ids(8), pixel_values=torch.zeros(1, 3, 8, 8))
-        if family == "gemma3":
-            with pytest.raises(kv.UnsupportedError, match="images"):
-                generate(model, ids(8), pixel_values=torch.zeros(1, 3, 8, 8))
 
 
 def test_a_crop_goes_by_columns_and_earlier_padding_cannot_change():

@@ -10,7 +10,9 @@ import pytest
 
 import kvcache as kv
 from tests.integration.hf.models import (
+    EXPERTS,
     F32,
+    LATENT,
     ONE_OF_EACH,
     assert_alike,
     generate,
@@ -60,15 +62,12 @@ def unfit(kind):
     if kind == "encoder-decoder":
         config = auto("t5", d_model=16, d_ff=16, num_layers=1, vocab_size=32)
         return transformers.AutoModelForSeq2SeqLM.from_config(config).eval()
-    experts = {"n_routed_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8}
-    mamba = {"mamba_d_ssm": 64, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8}
     return {
         "meta device": lambda: tiny("llama").to("meta"),
         "training": lambda: tiny("llama").train(),
         "cannot generate": lambda: tiny("llama").model,
         "takes a transformers model": lambda: "gpt2",
-        "latent": lambda: tiny("deepseek_v3", **experts),
-        "unknown kind": lambda: tiny("falcon_h1", **mamba),
+        "sparse attention": lambda: tiny("deepseek_v32", **EXPERTS, **LATENT),
         "BloomForCausalLM cannot be attached": lambda: tiny("bloom"),
         "changes its keys or values": lambda: tiny("diffllama"),
     }[kind]()
@@ -77,8 +76,8 @@ def unfit(kind):
 @pytest.mark.parametrize(
     "cause",
     [
-        *("encoder-decoder", "meta device", "training", "cannot generate", "latent"),
-        *("takes a transformers model", "unknown kind", "BloomForCausalLM cannot be attached"),
+        *("encoder-decoder", "meta device", "training", "cannot generate", "sparse attention"),
+        *("takes a transformers model", "BloomForCausalLM cannot be attached"),
         "changes its keys or values",
     ],
 )
@@ -104,6 +103,10 @@ def test_a_call_that_cannot_be_served_is_refused_by_name():
         "rise by one": lambda: model(ids(4), position_ids=torch.tensor([[0, 1, 0, 1]])),
         "follows padding": lambda: torch.no_grad()(model)(**right, labels=right["input_ids"]),
         "cannot serve training": lambda: model(ids(4), labels=ids(4)),
+        "generate_batch runs on": lambda: model.generate_batch([[1, 2]]),
+        "pixel_values is not supported for Llama": lambda: generate(
+            model, ids(4), pixel_values=ids(4)
+        ),
         "cannot be copied": lambda: copy.deepcopy(model),
         "attached already": lambda: kv.hf.attach(model).__enter__(),
         "training mode": lambda: model.train()(ids(4)),
@@ -259,11 +262,16 @@ def test_a_large_batch_is_resent_whole_or_told_what_to_set():
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("family", ["jamba", "mamba", "falcon_mamba"])
-def test_a_model_that_drops_its_state_on_a_second_turn_is_refused(family, dtype):
+def test_a_model_that_drops_its_state_on_a_second_turn_is_refused(family, dtype, monkeypatch):
+    """These do, unless the cache has them scan token by token."""
     import torch
 
-    layers = {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1}
-    model = tiny(family, **layers if family == "jamba" else {}).to(getattr(torch, dtype))
+    model = tiny(family).to(getattr(torch, dtype))
+    with kv.hf.attach(model):
+        generate(model, ids(9), max_new_tokens=2)
+    monkeypatch.setattr(
+        "kvcache.hf.layer_view.LayerView.get_recurrent_states_to_keep", lambda *_: 0
+    )
     with pytest.raises(kv.UnsupportedError, match=r"several tokens.*ignores the recurrent state"):
         kv.hf.attach(model).open()
 

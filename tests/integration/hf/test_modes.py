@@ -9,7 +9,9 @@ import pytest
 import kvcache as kv
 from kvcache.cli.generate import DEFAULT_MODEL
 from tests.integration.hf.models import (
+    EXPERTS,
     F32,
+    LATENT,
     MAIN,
     ONE_OF_EACH,
     assert_alike,
@@ -85,7 +87,9 @@ def test_cold_and_warm_logits_are_stock_and_a_resend_has_the_same_bits(family, m
     options, reusable = arguments(mode, model)
     if real:
         options["max_new_tokens"] = 6
-    stock = generate(model, **options)
+    # Stock Jamba drops its state when it checks a draft, so it is compared without one.
+    drafts = family == "jamba" and mode in ("assisted", "lookup")
+    stock = generate(model, options["input_ids"]) if drafts else generate(model, **options)
     with kv.hf.attach(model, **F32) as cache:
         with reusing(cache, 0):
             cold = generate(model, **options)
@@ -102,6 +106,7 @@ def test_a_second_turn_reuses_the_first_and_its_answer(family):
     import torch
 
     model = tiny(family)
+    model.generation_config.suppress_tokens = [0]  # which would count as padding
     second = torch.cat([generate(model, ids(40)).sequences, ids(9, 1)], 1)
     batch = padded(second, ids(75, 2))
     stock = generate(model, **batch)
@@ -156,12 +161,32 @@ def test_window_and_hybrid_models_are_quantised(family):
     assert errors[1] > 4 * errors[0]
 
 
-UNPLANNED = ["olmo2", "granite", "gpt_neox", "opt", "starcoder2", "cohere2", "lfm2"]
+LATENT_ONES = ["deepseek_v2", "glm4_moe_lite", "minicpm3", "youtu"]
+TRIED = ["olmo2", "granite", "gpt_neox", "opt", "starcoder2", "cohere2", "lfm2", "mamba"]
+TRIED += ["falcon_mamba", "smollm3", "olmo3", *LATENT_ONES]
 
 
-@pytest.mark.parametrize("family", [*sorted(set(OPTIONS) - set(MAIN)), *UNPLANNED])
+def test_a_family_that_skips_the_trial_is_compared_here():
+    from kvcache.hf.survey import WITHOUT_TRIAL
+
+    assert {*OPTIONS, *MAIN} >= WITHOUT_TRIAL
+
+
+def test_a_latent_model_stores_only_its_latent_rows_with_or_without_an_adapter():
+    import peft
+
+    lora = peft.LoraConfig(target_modules=["kv_b_proj"], init_lora_weights=False)
+    for model in (tiny("deepseek_v3"), peft.get_peft_model(tiny("deepseek_v3"), lora).eval()):
+        stock = generate(model, ids(30))
+        with kv.hf.attach(model, **F32) as cache:
+            assert cache.stats().nbytes == F32["capacity"] * 4 * (32 + 8) * 4
+            assert_alike(generate(model, ids(30)), stock)
+
+
+@pytest.mark.parametrize("family", [*sorted(set(OPTIONS) - set(MAIN)), *TRIED])
 def test_other_families_give_the_stock_logits(family):
     changes = {
+        **dict.fromkeys(LATENT_ONES, EXPERTS | LATENT),
         "cohere2": {"sliding_window": 8},
         "lfm2": {"layer_types": ["conv", "full_attention"] * 3},
         "gemma3n_text": {"vocab_size_per_layer_input": 256},
