@@ -1,15 +1,11 @@
 """Test a running server's cache, or a KV cache against the reference model."""
 
 import argparse
-import contextlib
 import os
 import re
 import sys
-import tempfile
-from collections.abc import Iterator
 
 from kvcache import conformance
-from kvcache._util.extras import require
 from kvcache.cli import check_server, options, output
 from kvcache.conformance.targets import BUILT_IN
 from kvcache.errors import InvalidInputError
@@ -54,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.target not in BUILT_IN:
         sys.path.insert(0, os.getcwd())  # as `python -m` would
     without = [name for names in arguments.without for name in names.replace(",", " ").split()]
-    with _tidy_hypothesis(), output.progress(f"Checking {arguments.target}") as advance:
+    with output.progress(f"Checking {arguments.target}") as advance:
         report = conformance.check(
             arguments.target,
             seed=arguments.seed,
@@ -68,15 +64,3 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         print(output.plain(str(report)))
     return 1 if report.findings else 0
-
-
-@contextlib.contextmanager
-def _tidy_hypothesis() -> Iterator[None]:
-    """Keep Hypothesis from leaving a folder in the user's working directory."""
-    configuration = require("hypothesis.configuration", "conformance")
-    with tempfile.TemporaryDirectory() as folder:
-        configuration.set_hypothesis_home_dir(folder)
-        try:
-            yield
-        finally:
-            configuration.set_hypothesis_home_dir(None)

@@ -10,7 +10,7 @@ from kvcache.conformance import fingerprints
 from kvcache.errors import InvalidInputError, KVCacheError
 from kvcache.layers import Layer, checked_layers
 
-PROMISES = ("room", "reuse", "rewind", "guards", "store")
+PROMISES = ("room", "reuse", "block_reuse", "rewind", "guards", "store")
 
 
 class Refused(KVCacheError):
@@ -50,6 +50,8 @@ class Setup:
     """Which of `PROMISES` the cache makes. Without them, any miss or refusal is allowed."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """Anything else that the adapter wants to know."""
+    sinks: int = 0
+    """How many of a sequence's first tokens stay visible to window layers, behind the window."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "layers", checked_layers(self.layers))
@@ -59,6 +61,7 @@ class Setup:
             ("checkpoints", 0),
             ("rewind", 0),
             ("exact_recent", 0),
+            ("sinks", 0),
             ("vocabulary", 2),
         ):
             inputs.integer(name, getattr(self, name), least)
@@ -79,12 +82,29 @@ class Feed:
     k: dict[int, Floats]
     v: dict[int, Floats]
     q: dict[int, Floats]
-    _changes: dict[int, dict[str, Floats]]
+    _changes: dict[int, dict[str, Array]]
 
     def advance(self, layer: int, state: Mapping[str, Array] | None) -> dict[str, Floats]:
         """A recurrent layer's next state, from the one that your cache has; None for zeros."""
         changes = self._changes[layer].items()
         return {name: fingerprints.add(state[name] if state else 0, by) for name, by in changes}
+
+    def part(self, start: int, stop: int) -> "Feed":
+        """The tokens from `start` to `stop` of this feed, for a cache that works in pieces."""
+
+        def cut(arrays: dict[Any, Any]) -> dict[Any, Any]:
+            return {key: array[start:stop] for key, array in arrays.items()}
+
+        return Feed(
+            self.seq,
+            self.start + start,
+            self.tokens[start:stop],
+            self.positions[start:stop],
+            cut(self.k),
+            cut(self.v),
+            cut(self.q),
+            {layer: cut(changes) for layer, changes in self._changes.items()},
+        )
 
 
 class Adapter:
@@ -102,6 +122,13 @@ class Adapter:
     """The seconds after which a call counts as a hang."""
     engine: ClassVar[str] = ""
     """The engine's name and version, for the report."""
+    enlarged_capacity: ClassVar[int] = 1280
+    """Some examples raise a set-up's capacity to this, to pass sizes hidden in the engine.
+
+    They are spared the promises that depend on the capacity. With 0 there are none.
+    """
+    empty_sequences: ClassVar[bool] = True
+    """If False, a sequence that has no tokens yet is only stepped or released."""
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
@@ -131,6 +158,10 @@ class Adapter:
 
     def abort(self, feeds: list[Feed]) -> None:
         """Do the work of a step, and then abandon it."""
+        raise NotImplementedError
+
+    def speculate(self, feed: Feed, accepted: int) -> Any:
+        """`step` through a draft, and keep only its first `accepted` tokens, at least one."""
         raise NotImplementedError
 
     def fork(self, seq: int, new: int) -> None:
@@ -169,7 +200,10 @@ class Adapter:
     # What the cache can show
 
     def read(self, seq: int, layer: int) -> tuple[Array, Array]:
-        """The last keys and values, [rows, kv_heads, dim]: at least those the next token sees."""
+        """The last keys and values, [rows, kv_heads, dim]: at least those the next token sees.
+
+        Any sink tokens come first.
+        """
         raise NotImplementedError
 
     def state(self, seq: int, layer: int) -> Mapping[str, Array] | None:

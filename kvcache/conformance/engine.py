@@ -147,6 +147,16 @@ class IsolatedEngine(Engine):
         return result
 
 
+def engine_for(target: str | type[Adapter], isolate: bool) -> Engine:
+    """It is isolated only if a child process can import the class."""
+    importable = isinstance(target, str)
+    if not isinstance(target, str):
+        module = sys.modules.get(targets.load(target).__module__)
+        importable = getattr(module, target.__qualname__, None) is target
+        importable &= target.__module__ != "__main__"
+    return IsolatedEngine(targets.name_of(target)) if isolate and importable else Engine(target)
+
+
 def _death(status: int, log: list[str], timeout: float) -> Violation:
     where = next((line.strip() for line in log if line.startswith("  File ")), "")
     if any(line.startswith("Timeout (") for line in log):

@@ -46,32 +46,34 @@ def queries(number: int, layer: Attention, rows: list[Row]) -> Floats:
     return noise(marks, 2 * number + 1, 2 * layer.kv_heads, layer.head_dim).astype(np.float32)
 
 
-def attention(number: int, layer: Attention, rows: list[Row], q: Floats) -> Array:
-    """What the last `len(q)` of the rows attend to, one query at a time."""
+def attention(number: int, layer: Attention, rows: list[Row], q: Floats, sinks: int = 0) -> Array:
+    """What the last `len(q)` of the rows attend to."""
+    column = {row: index for index, row in enumerate(rows)}
+    sees = np.zeros((len(q), len(rows)), bool)
+    for mask, stop in zip(sees, range(len(rows) - len(q) + 1, len(rows) + 1), strict=True):
+        earlier = visible(layer, rows[:stop], rows[stop - 1].position, sinks)
+        mask[slice(stop) if len(earlier) == stop else [column[row] for row in earlier]] = True
+        mask[stop : after_span(rows, stop)] = True
     keys, values = (
         x.repeat(2, axis=1).swapaxes(0, 1) for x in keys_and_values(number, layer, rows)
     )
-    out = []
-    for stop, query in enumerate(q, len(rows) - len(q) + 1):
-        first = stop - len(visible(layer, rows[:stop], rows[stop - 1].position))
-        seen = slice(first, after_span(rows, stop))
-        weights = np.exp(keys[:, seen] @ query[:, :, None] / layer.head_dim**0.5).swapaxes(1, 2)
-        out.append((weights @ values[:, seen])[:, 0] / weights.sum(axis=2))
-    return np.array(out)
+    weights = np.exp(q.swapaxes(0, 1) @ keys.swapaxes(1, 2) / layer.head_dim**0.5) * sees
+    out: Array = weights @ values / weights.sum(axis=2, keepdims=True)
+    return out.swapaxes(0, 1)
 
 
-def state_change(number: int, layer: Recurrent, rows: list[Row]) -> dict[str, Floats]:
-    """What the rows add to a state, which starts at zero and so ends up the sum of them all."""
-    marks, changes = [row.fingerprint for row in rows], {}
-    for which, (name, shape) in enumerate(layer.shapes.items(), 1):
-        amounts = np.floor(noise(marks, 2 * number + (which << 16), *shape) * 9973)
-        changes[name] = (amounts.sum(axis=0) % _MODULUS).astype(np.float32)
-    return changes
+def state_changes(number: int, layer: Recurrent, rows: list[Row]) -> dict[str, Array]:
+    """What each row adds to a state, which starts at zero and so ends up the sum of them all."""
+    marks = [row.fingerprint for row in rows]
+    return {
+        name: np.floor(noise(marks, 2 * number + (which << 16), *shape) * 9973)
+        for which, (name, shape) in enumerate(layer.shapes.items(), 1)
+    }
 
 
-def add(state: Array | float, change: Floats) -> Floats:
-    total: Floats = (np.asarray(state, np.float32) + change) % np.float32(_MODULUS)
-    return total
+def add(state: Array | float, changes: Array) -> Floats:
+    total: Array = (np.asarray(state, np.float64) + changes.sum(axis=0)) % _MODULUS
+    return total.astype(np.float32)
 
 
 def _rotate(keys: Array, rope: Rope, positions: list[int]) -> None:

@@ -1,113 +1,71 @@
-"""The Hypothesis state machine, which chooses what happens next in each example."""
+"""An adapter as a Hypothesis state machine, with a rule for each scenario."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from random import Random
-from typing import Any, Protocol
+from typing import Any
 
 import hypothesis
 from hypothesis import stateful, strategies
 
+from kvcache.conformance import scenarios, targets
+from kvcache.conformance.adapter import Adapter
+from kvcache.conformance.caller import Caller
+from kvcache.conformance.engine import Engine
+from kvcache.conformance.report import script
 from kvcache.conformance.runner import Runner
-from kvcache.conformance.scenarios import Scenarios
-from kvcache.conformance.violation import Enough, Violation
-
-STEPS, ROUND = 20, 10
-SCENARIOS = (
-    *("request", "request", "request", "decode", "batch", "abort", "fill", "fork"),
-    *(
-        "truncate",
-        "draft",
-        "edit",
-        "edit",
-        "save",
-        "restore",
-        "restart",
-        "release",
-        "chain",
-        "lookalike",
-        "lookalike",
-        "echo",
-        "chain",
-    ),
-)
+from kvcache.conformance.violation import Violation
 
 
-class Examples(Protocol):
-    """Whoever hands out examples, and is told how each ended."""
-
-    def next(self) -> tuple[Runner, frozenset[str]]:
-        """A fresh cache and the features to use on it. Raises `Enough` to end the run."""
-
-    def ended(self, runner: Runner, violation: Violation | None) -> None: ...
-
-
-def explore(examples: Examples, seed: int) -> None:
-    """Run examples until there has been enough.
-
-    Hypothesis never sees a failure. It would stop at the first, and shrink it by running whole
-    examples again, which is slow with a real engine; `shrink` works on the operations instead.
-    Nor can it be stopped early, so it runs in rounds, and the rest of the last round is idle.
-    """
-    endings: list[BaseException] = []
-    seeds = Random(seed)
-
-    def guarded(action: Callable[[], None]) -> None:
-        try:
-            if not endings:
-                action()
-        except (Exception, KeyboardInterrupt) as error:  # ours or the set-up's: never a finding
-            endings.append(error)
+def build(target: str | type[Adapter], without: Iterable[str]) -> type[Any]:
+    adapter = targets.load(target)
+    description = targets.describe(adapter)
+    features = description.features - targets.left_out(without)
 
     class Machine(stateful.RuleBasedStateMachine):
         def __init__(self) -> None:
             super().__init__()
-            self.violation: Violation | None = None
-            guarded(self.start)
+            self._engine = Engine(adapter)
+            self._caller: Caller
+            self._between_scenarios = False
 
-        def start(self) -> None:
-            self.runner, features = examples.next()
-            self.scenarios = Scenarios(self.runner, features)
+        @stateful.initialize(
+            setup=strategies.integers(0, len(description.setups) - 1),
+            enlarged=strategies.sampled_from([False] * 7 + [description.enlarged_capacity > 0]),
+            random=strategies.randoms(),
+        )
+        def start(self, setup: int, enlarged: bool, random: Random) -> None:
+            chosen = description.setups[setup]
+            chosen = description.enlarged(chosen) if enlarged else chosen
+            self._caller = Caller(Runner(self._engine, description, chosen), features, random)
+            self._between_scenarios = True
 
-        def attempt(self, action: Callable[[], None]) -> None:
-            def watched() -> None:
-                try:
-                    action()
-                except Violation as violation:
-                    self.violation = violation
-
-            if not self.violation:
-                guarded(watched)
+        def play(self, scenario: scenarios.Scenario) -> None:
+            self._between_scenarios = False
+            try:
+                scenario(self._caller)
+            except Violation as violation:
+                runner = self._caller.runner
+                hypothesis.note(script(targets.name_of(target), runner.setup, runner.trace))
+                raise AssertionError(violation.explanation) from None
+            self._between_scenarios = True
 
         def teardown(self) -> None:
-            self.attempt(lambda: self.runner.finish())
-            self.attempt(lambda: self.scenarios.wind_down())
-            self.attempt(lambda: self.runner.finish())
-            guarded(lambda: examples.ended(self.runner, self.violation))
+            try:
+                if self._between_scenarios:  # and so neither failed nor cut short by Hypothesis
+                    self.play(scenarios.wind_down)
+            finally:
+                self._engine.close()
 
-    for number, name in enumerate(SCENARIOS):
-        setattr(Machine, f"{name}_{number}", _rule(name, number, seeds))
-    settings = hypothesis.settings(
-        max_examples=ROUND,
-        stateful_step_count=STEPS,
-        deadline=None,
-        database=None,
-        derandomize=False,
-        phases=[hypothesis.Phase.generate],
-        suppress_health_check=list(hypothesis.HealthCheck),
-        verbosity=hypothesis.Verbosity.quiet,
+    rules = {scenario.__name__: _rule(scenario) for scenario in scenarios.WEIGHTS}
+    # Hypothesis files a machine's failures in its database under the machine's name.
+    return type(
+        f"{adapter.__name__}Machine", (Machine,), rules | {"__module__": adapter.__module__}
     )
-    while not endings:
-        seeded = hypothesis.seed(seeds.getrandbits(64))(Machine)
-        stateful.run_state_machine_as_test(seeded, settings=settings)
-    if not isinstance(endings[0], Enough):
-        raise endings[0]
 
 
-def _rule(name: str, number: int, stream: Random) -> Any:
-    def rule(self: Any, seed: int) -> None:
-        # Hypothesis likes to repeat its draws, so each is mixed with the run's own stream.
-        random = Random(seed ^ stream.getrandbits(64))
-        self.attempt(lambda: getattr(self.scenarios, name)(random))
+def _rule(scenario: scenarios.Scenario) -> Any:
+    def rule(self: Any) -> None:
+        self.play(scenario)
 
-    rule.__name__ = f"{name}_{number}"
-    return stateful.rule(seed=strategies.integers(0, 255))(rule)
+    rule.__name__ = scenario.__name__
+    return stateful.rule()(rule)

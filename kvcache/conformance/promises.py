@@ -4,6 +4,9 @@ Each rule here is cautious: it demands a success only where any cache of the sta
 means, whatever its layout and whatever it chose to evict.
 """
 
+import collections
+import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from kvcache.conformance.adapter import Setup
@@ -26,6 +29,10 @@ class Standing:
     """The least length that its windows must still be able to go back to."""
     pin: int | None = None
     edited: bool = False
+    may_copy: bool = False
+    """Whether its last block may be shared, so that a cache of blocks copies it before a write."""
+    cut: tuple[int, ...] = ()
+    """The rows that its last block had before a truncation, which a step may write over."""
 
 
 class Promises:
@@ -37,25 +44,40 @@ class Promises:
         self._has_full = any(not (layer.window or layer.chunk) for layer in attention)
         windows = setup.exact_recent or any(each.window or each.chunk for each in attention)
         self._bounded = self.recurrent or bool(windows)
+        self._by_blocks = self.made("block_reuse") and not self.made("reuse")
+        self._unit = setup.block_size if self._by_blocks else 1  # room and hits come in these
         self.standings: dict[int, Standing] = {}
         self.nearest: tuple[int, int] | None = None  # a refusal's offer, good for the next call
         self._taken = 0  # cells ever asked for: while they fit, nothing needs evicting
         self._repeats = False  # whether positions ever repeated, which can overfill a window
         self._released: set[int] = set()
         self._stored: set[int] = set()  # released before a restart
-        self._resend: tuple[int, int] | None = None  # a sequence, and its prompt's last row but one
+        self._resend: tuple[int, int] | None = None  # a sequence, and the row to resume it from
+        self._computed: collections.Counter[int] = collections.Counter()  # how often, by row
+        self._just_released: set[int] = set()  # since cells were last asked for
 
     def made(self, promise: str) -> bool:
         return promise in self._setup.promises
 
     # What must succeed
 
-    def step_fits(self, count: int) -> bool:
-        return self.made("room") and self._within_sizes(count)
+    def begin_fits(self, sequence: Sequence) -> bool:
+        """A cache of blocks may take those of the whole prompt at once."""
+        wanted = self._whole(len(sequence.prompt)) if self._by_blocks else 0
+        return not self._live and self.made("room") and self._within_sizes(0, wanted)
+
+    def step_fits(self, new: dict[int, list[Row]]) -> bool:
+        return self.made("room") and self._step_within_sizes(new)
+
+    def restore_fits(self, saved: Sequence) -> bool:
+        count = len(saved.rows)
+        cells = self._whole(count + len(saved.prompt) * self._by_blocks)
+        return not self._live and self.made("room") and self._within_sizes(count, cells)
 
     def edit_fits(self, moved: int) -> bool:
-        alone = len(self._live) == 1
-        return not self._bounded and self.step_fits(0 if alone else moved)
+        simple = not self._bounded and not self._by_blocks
+        copies = 0 if len(self._live) == 1 else moved
+        return simple and self.made("room") and self._within_sizes(copies, copies)
 
     def pin_fits(self, seq: int) -> bool:
         others = sum(each.pin is not None for name, each in self.standings.items() if name != seq)
@@ -75,25 +97,43 @@ class Promises:
 
     def least_hit(self, sequence: Sequence, possible: list[Row]) -> int:
         """All that matches, until something had to be evicted; with windows or state, a resend."""
-        if not self.made("reuse"):
+        if not (self.made("reuse") or self._by_blocks):
             return 0
-        if not self._bounded:
-            roomy = self._taken <= self._setup.capacity
-            stored = len(reusable(sequence, self._stored))
-            stored = before_span(sequence.prompt, stored - stored % self._setup.block_size)
-            return max(len(reusable(sequence, self._released)), stored) if roomy else 0
-        whole = possible and len(possible) == len(sequence.prompt) - 1
-        is_resend = whole and self._resend and possible[-1].fingerprint == self._resend[1]
-        return len(possible) if is_resend else 0
+        roomy = self._taken <= self._setup.capacity
+        if self._bounded:
+            length = self._resend_length(len(sequence.prompt))
+            row = possible[length - 1] if 0 < length <= len(possible) else None
+            is_resend = row and self._resend and row.fingerprint == self._resend[1]
+            return length if is_resend and (roomy or not self._by_blocks) else 0
+
+        def reach(available: set[int], unit: int) -> int:
+            length = len(reusable(sequence, available))
+            return before_span(sequence.prompt, length - length % unit)
+
+        if roomy:
+            return max(
+                reach(self._released, self._unit), reach(self._stored, self._setup.block_size)
+            )
+        return reach(self._just_released, self._unit)
 
     # What has happened
 
     def began(self, seq: int, like: Standing | None = None) -> None:
         """A sequence was begun, or made `like` another."""
         length = len(self._live[seq].rows)
+        if like:
+            like.may_copy = True
         self.standings[seq] = replace(like, pin=None) if like else Standing(length)
-        self.asked_for(self._live[seq].rows, 0)  # a hit may bring repeated positions with it
+        self.standings[seq].may_copy |= length % self._unit > 0
+        self._note_repeats(self._live[seq].rows)  # a hit may bring repeated positions with it
+        if self._by_blocks and (prompt := self._live[seq].prompt):
+            self._take(self._whole(len(prompt)))
         self._resend = None
+
+    def restoring(self, rows: list[Row]) -> None:
+        self._take(self._whole(len(rows)))
+        self._note_repeats(rows)
+        self._computed.update(row.fingerprint for row in rows)
 
     def restored(self, seq: int, saved: Standing) -> None:
         """A pin may come back with its sequence, so it is counted but not demanded."""
@@ -105,33 +145,44 @@ class Promises:
             self._stored |= self._released
         else:
             self._resend = None
-        self._released = set()
+        self._released, self._just_released = set(), set()
 
-    def asked_for(self, rows: list[Row], count: int | None = None) -> None:
-        """Cells were wanted for `rows`, or for `count` of them, whatever came of it."""
-        self._taken += len(rows) if count is None else count
-        self._repeats |= len({row.position for row in rows}) < len(rows)
-
-    def stepping(self, names: list[int], count: int) -> None:
-        if not (self._resend and names == [self._resend[0]] and self._within_sizes(count)):
+    def stepping(self, new: dict[int, list[Row]]) -> None:
+        """A step is tried, whatever comes of it."""
+        for seq, rows in new.items():
+            self._take(self._cells_for(seq, len(rows)))
+            self._lose(self.standings[seq].cut)
+            self._note_repeats(self._live[seq].rows[-1:] + rows)
+            self._computed.update(row.fingerprint for row in rows)
+        if not (self._resend and list(new) == [self._resend[0]] and self._step_within_sizes(new)):
             self._resend = None
 
     def stepped(self, seq: int) -> None:
         sequence, standing = self._live[seq], self.standings[seq]
-        standing.floor = max(standing.floor, len(sequence.rows) - self._setup.rewind)
-        self.asked_for(sequence.rows, 0)
+        length = len(sequence.rows)
+        standing.floor = max(standing.floor, length - self._setup.rewind)
+        standing.may_copy, standing.cut = False, ()
+        self._note_repeats(sequence.rows)
         pins = sum(each.pin is not None for each in self.standings.values())
-        if len(sequence.prompt) == 1 and pins < self._setup.checkpoints:
+        due = sequence.prompt and length == self._resend_length(length + len(sequence.prompt))
+        if due and pins < self._setup.checkpoints:
             self._resend = seq, sequence.rows[-1].fingerprint
 
     def pinned(self, seq: int) -> None:
         self.standings[seq].pin, self._resend = len(self._live[seq].rows), None
 
-    def truncated(self, seq: int, length: int) -> None:
+    def truncating(self, seq: int, length: int) -> None:
+        self._may_overwrite(seq, length)
         standing, self._resend = self.standings[seq], None
         standing.floor = min(standing.floor, length)
         if standing.pin is not None and standing.pin > length:
             standing.pin = None
+
+    def editing(self, seq: int, rows: list[Row], moved: int) -> None:
+        """An edit that would leave `rows` is tried, whatever comes of it."""
+        self._take(self._whole(len(rows)) if self._by_blocks else moved)
+        self._note_repeats(rows)
+        self._may_overwrite(seq, 0)
 
     def edited(self, seq: int) -> None:
         """Where the pin has gone is the cache's affair, so it is counted but not demanded."""
@@ -141,18 +192,65 @@ class Promises:
 
     def releasing(self, seq: int) -> None:
         if not self.standings.pop(seq).edited:
-            self._released.update(row.fingerprint for row in self._live[seq].rows)
+            rows = [row.fingerprint for row in self._live[seq].rows]
+            self._released.update(rows)
+            for stop in range(self._unit, len(rows) + 1, self._unit) if self._by_blocks else ():
+                if self._computed[rows[stop - 1]] > 1:
+                    break  # of two copies of a block, the listed one may have been evicted
+                self._just_released.update(rows[stop - self._unit : stop])
         if self._resend and self._resend[0] != seq:
             self._resend = None
         self._repeats &= bool(self.standings)
 
-    def _within_sizes(self, count: int) -> bool:
+    # Counting
+
+    def _whole(self, tokens: int) -> int:
+        return math.ceil(tokens / self._unit) * self._unit
+
+    def _resend_length(self, prompt: int) -> int:
+        return (prompt - 1) // self._unit * self._unit
+
+    def _cells_for(self, seq: int, count: int) -> int:
+        """For `count` more tokens. A block that is partly full may have to be copied first."""
+        filled = len(self._live[seq].rows) % self._unit
+        own = 0 if self.standings[seq].may_copy else self._whole(filled)
+        return self._whole(filled + count) - own
+
+    def _take(self, cells: int) -> None:
+        self._taken += cells
+        self._just_released = set()
+
+    def _note_repeats(self, rows: list[Row]) -> None:
+        self._repeats |= len({row.position for row in rows}) < len(rows)
+
+    def _may_overwrite(self, seq: int, length: int) -> None:
+        """A cache of blocks may write over the block that a cut falls in, and those after it."""
+        if self._by_blocks:
+            lost = [row.fingerprint for row in self._live[seq].rows[length - length % self._unit :]]
+            self._lose(lost)
+            standing = self.standings[seq]
+            standing.may_copy, standing.cut = True, (*standing.cut, *lost[: self._unit])
+
+    def _lose(self, rows: Collection[int]) -> None:
+        self._released.difference_update(rows)
+        self._just_released.difference_update(rows)
+
+    def _step_within_sizes(self, new: dict[int, list[Row]]) -> bool:
+        cells = sum(self._cells_for(seq, len(rows)) for seq, rows in new.items())
+        edges = (self._live[seq].rows[-1:] + rows for seq, rows in new.items())
+        repeats = any(len({row.position for row in rows}) < len(rows) for rows in edges)
+        count = sum(map(len, new.values()))
+        return self._within_sizes(count, cells) and not (self._bounded and repeats)
+
+    def _within_sizes(self, tokens: int, cells: int) -> bool:
         setup = self._setup
-        modest = len(self._live) <= setup.sequences and count <= setup.max_batch
-        return (not self._has_full or self._held() + count <= setup.capacity) and (
+        modest = len(self._live) <= setup.sequences and tokens <= setup.max_batch
+        return (not self._has_full or self._held() + cells <= setup.capacity) and (
             not self._bounded or (modest and not self._repeats)
         )
 
     def _held(self) -> int:
         """The cells that live sequences need at most: forks share theirs, and hits may."""
+        if self._by_blocks:
+            return sum(self._whole(len(s.rows) + len(s.prompt)) for s in self._live.values())
         return len({id(row) for sequence in self._live.values() for row in sequence.rows})

@@ -181,10 +181,10 @@ def after_span(tokens: list[Row] | list[Input], length: int) -> int:
     return length
 
 
-def visible(layer: Attention, rows: list[Row], position: int) -> list[Row]:
+def visible(layer: Attention, rows: list[Row], position: int, sinks: int = 0) -> list[Row]:
     """Which of the rows written so far a query at `position` sees."""
     if layer.window:
-        return [row for row in rows if position - row.position < layer.window]
+        return rows[:sinks] + [r for r in rows[sinks:] if position - r.position < layer.window]
     if layer.chunk:
         return [row for row in rows if row.position >= position // layer.chunk * layer.chunk]
     return rows

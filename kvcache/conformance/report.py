@@ -7,7 +7,7 @@ from typing import Any
 
 from kvcache.conformance.adapter import Setup
 from kvcache.conformance.runner import Operation
-from kvcache.conformance.violation import RULES
+from kvcache.conformance.violation import Violation
 
 
 @dataclass(frozen=True)
@@ -25,22 +25,12 @@ class Finding:
 
     @property
     def script(self) -> str:
-        operations = "".join(f"    {operation!r},\n" for operation in self.operations)
-        return (
-            "from kvcache import Attention, Parallel, Recurrent, Rope, Shared\n"
-            "from kvcache.conformance import Setup, replay\n\n"
-            f"setup = {source(self.setup)}\n"
-            f"replay({self.target!r}, setup, [\n{operations}])\n"
-        )
+        return script(self.target, self.setup, self.operations)
 
     def __str__(self) -> str:
-        return (
-            f"[{self.rule}] {self.message}\n"
-            f"  rule:     {RULES[self.rule]}\n"
-            f"  expected: {self.expected}\n"
-            f"  actual:   {self.actual}\n"
-            f"  seed:     {self.seed}\n\n{textwrap.indent(self.script, '    ')}"
-        )
+        broken = Violation(self.rule, self.message, self.expected, self.actual)
+        program = textwrap.indent(self.script, "    ")
+        return f"{broken.explanation}\n  seed:     {self.seed}\n\n{program}"
 
     def as_json(self) -> dict[str, Any]:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -77,6 +67,17 @@ class Report:
     def as_json(self) -> dict[str, Any]:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         return fields | {"findings": [finding.as_json() for finding in self.findings]}
+
+
+def script(target: str, setup: Setup, operations: list[Operation]) -> str:
+    """A program that runs the operations again."""
+    lines = "".join(f"    {operation!r},\n" for operation in operations)
+    return (
+        "from kvcache import Attention, Parallel, Recurrent, Rope, Shared\n"
+        "from kvcache.conformance import Setup, replay\n\n"
+        f"setup = {source(setup)}\n"
+        f"replay({target!r}, setup, [\n{lines}])\n"
+    )
 
 
 def source(value: Any) -> str:

@@ -39,14 +39,21 @@ class Runner:
 
     def __init__(self, engine: Engine, description: Description, setup: Setup) -> None:
         engine.open(setup)
-        self.setup, self._engine, self._description = setup, engine, description
+        self.setup, self.description, self._engine = setup, description, engine
         self._reference = Reference()
         self.live = self._reference.sequences
         self.promises = Promises(setup, self._reference)
         self._views = Views(engine, setup, description.views)
         self.saved: dict[str, tuple[Any, Sequence, Standing]] = {}
+        self._reused: set[int] = set()  # rows that a hit has shown to be in the cache
         self.trace: list[Operation] = []
         self.tally: collections.Counter[tuple[str, str]] = collections.Counter()
+
+    @property
+    def shows_all(self) -> bool:
+        """Whether every layer can be looked at without a step."""
+        needed = {"read": self._views.attention, "state": self._views.recurrent}
+        return all(view in self.description.views for view, layers in needed.items() if layers)
 
     def run(self, operation: Operation) -> bool:
         """Do one operation and check its effects. Return whether the cache accepted it."""
@@ -67,28 +74,32 @@ class Runner:
             accepted = False
         self.tally[name, "done" if accepted else "refused"] += 1
 
-        for seq, model in self.live.items():
+        for seq, model in self._showable():
             if seq in involved and accepted and name != "abort":
                 self._views.verify(seq, model)
             elif seq in involved:
                 self._views.verify(seq, model, ("refusal", f" was changed by a {name} that failed"))
             elif name != "step":  # the commonest; what it does to others shows at the next look
                 self._views.verify(seq, model, ("isolation", f" was wrong after another's {name}"))
-        if not self.live and "used" in self._description.views and (n := self._engine.call("used")):
+        if not self.live and "used" in self.description.views and (n := self._engine.call("used")):
             raise Violation("leak", "no sequence is live, but something is in use", 0, int(n))
         return accepted
 
     def finish(self) -> None:
         """Take a last look."""
-        for seq, model in self.live.items():
+        for seq, model in self._showable():
             self._views.verify(seq, model, ("isolation", " was wrong after another's step"))
-        if "audit" in self._description.views:
+        if "audit" in self.description.views:
             self._engine.call("audit")
+
+    def _showable(self) -> list[tuple[int, Sequence]]:
+        empty_too = self.description.empty_sequences
+        return [(seq, model) for seq, model in self.live.items() if model.rows or empty_too]
 
     def _applicable(self, operation: Operation) -> Operation | None:
         """The operation as it will be run, or None."""
         name, *arguments = operation
-        if name not in ("begin", "step", *self._description.features):
+        if name not in ("begin", "step", *self.description.features):
             return None
         if name in ("step", "batch", "abort"):
             parts = dict([arguments] if name == "step" else arguments[0])
@@ -97,17 +108,25 @@ class Runner:
         if name == "restart":
             return None if self.live else operation
         if name in ("begin", "restore"):
-            known = name == "begin" or arguments[1] in self.saved
+            known = self._may_begin(arguments[1]) if name == "begin" else arguments[1] in self.saved
             return operation if known and arguments[0] not in self.live else None
         if arguments[0] not in self.live or (name == "fork" and arguments[1] in self.live):
             return None
         model = self.live[arguments[0]]
         if name == "truncate" and arguments[1] > len(model.rows):
             return None
+        if name == "speculate" and (model.prompt or not 1 <= arguments[2] <= len(arguments[1])):
+            return None
+        if not self.description.empty_sequences and _meets_empty(model, name, *arguments[1:]):
+            return None
         guarded = name in (*EDITS, "truncate") and not self.promises.made("guards")
         if guarded and self._objection(name, *arguments):
             return None
         return operation
+
+    def _may_begin(self, prompt: list[int]) -> bool:
+        takes_prompts = "prompt" in self.description.features
+        return bool(prompt) or self.description.empty_sequences or not takes_prompts
 
     def _continuing(self, seq: int, tokens: list[int]) -> list[int]:
         prompt = self.live[seq].prompt
@@ -126,8 +145,8 @@ class Runner:
     def _begin(self, seq: int, prompt: list[int], options: dict[str, Any]) -> None:
         model = new_sequence(prompt, **options)
         possible = reusable(model, self._reference.committed)
-        owed = "room" if self.promises.step_fits(0) and not self.live else None
-        if "prompt" in self._description.features:
+        owed = "room" if self.promises.begin_fits(model) else None
+        if "prompt" in self.description.features:
             hit = self._call(owed, "begin", seq, prompt=list(prompt), **options)
         else:
             hit = self._call(owed, "begin", seq) and 0
@@ -144,6 +163,8 @@ class Runner:
         if hit < (least := self.promises.least_hit(model, possible)):
             raise Violation("reuse", f"sequence {seq} reused too little", f"at least {least}", hit)
         self.tally["hit", "done"] += hit > 0
+        self.tally["eviction", "done"] += any(r.fingerprint in self._reused for r in possible[hit:])
+        self._reused.update(row.fingerprint for row in possible[:hit])
         model.append(possible[:hit])
         self.live[seq] = model
         self.promises.began(seq)
@@ -154,23 +175,28 @@ class Runner:
     def _abort(self, parts: list[tuple[int, list[int]]]) -> None:
         self._batch(parts, "abort")
 
-    def _batch(self, parts: list[tuple[int, list[int]]], method: str = "batch") -> None:
+    def _speculate(self, seq: int, tokens: list[int], accepted: int) -> None:
+        length = len(self.live[seq].rows) + accepted
+        self._batch([(seq, tokens)], "speculate", accepted)
+        self.promises.truncating(seq, length)
+        self.live[seq].truncate(length)
+
+    def _batch(self, parts: list[tuple[int, list[int]]], method: str = "batch", *more: int) -> None:
         new = {seq: self.live[seq].compute(tokens) for seq, tokens in parts}
-        count = sum(map(len, new.values()))
-        for seq, rows in new.items():
-            self.promises.asked_for(self.live[seq].rows[-1:] + rows, len(rows))
-        owed = "room" if self.promises.step_fits(count) else None
-        self.promises.stepping(list(new), count)
+        owed = "room" if self.promises.step_fits(new) else None
+        self.promises.stepping(new)
         feeds = [self._feed(seq, rows) for seq, rows in new.items()]
-        result = self._call(owed, method, feeds[0] if method == "step" else feeds)
+        single = method in ("step", "speculate")
+        result = self._call(owed, method, feeds[0] if single else feeds, *more)
         if method == "abort":
             return
-        results = [result] * len(feeds) if method == "step" or result is None else list(result)
+        results = [result] * len(feeds) if single or result is None else list(result)
         if len(results) != len(feeds):
             raise InvalidInputError("the adapter's batch must return one result a feed, or None")
         for feed, each in zip(feeds, results, strict=True):
             self._reference.commit(feed.seq, new[feed.seq])
             self.promises.stepped(feed.seq)
+            self.tally["long", "done"] += len(self.live[feed.seq].rows) > 256
             edited = self.promises.standings[feed.seq].edited
             if kind := self._views.verify_result(feed, self.live[feed.seq], edited, each):
                 self.tally[kind, "done"] += 1
@@ -182,7 +208,7 @@ class Runner:
             if number == source:
                 k[number], v[number] = fingerprints.keys_and_values(number, layer, rows)
         recurrent = self._views.recurrent.items()
-        changes = {n: fingerprints.state_change(n, layer, rows) for n, layer in recurrent}
+        changes = {n: fingerprints.state_changes(n, layer, rows) for n, layer in recurrent}
         tokens, positions = [row.token for row in rows], [row.position for row in rows]
         return Feed(seq, len(self.live[seq].rows), tokens, positions, k, v, q, changes)
 
@@ -207,8 +233,9 @@ class Runner:
             raise
         if objection := self._objection("truncate", seq, length):
             raise _unguarded("truncate", objection)
+        self._reused.difference_update(row.fingerprint for row in self.live[seq].rows)
+        self.promises.truncating(seq, length)
         self.live[seq].truncate(length)
-        self.promises.truncated(seq, length)
 
     def _objection(self, how: str, seq: int, *arguments: Any) -> str | None:
         """Why an edit or a truncation cannot be right."""
@@ -232,7 +259,7 @@ class Runner:
         model, objection = self.live[seq], self._objection(how, seq, *arguments)
         rows = model.edited(how, *arguments)
         moved = len(set(rows) - set(model.rows))
-        self.promises.asked_for([] if objection else rows, moved)
+        self.promises.editing(seq, [] if objection else rows, moved)
         owed = "room" if not objection and self.promises.edit_fits(moved) else None
         self._call(owed, how, seq, *arguments)
         if objection and rows != model.rows:
@@ -248,6 +275,7 @@ class Runner:
     def _release(self, seq: int) -> None:
         self._call(None, "release", seq)
         self.promises.releasing(seq)
+        self._views.forget(seq)
         del self.live[seq]
 
     def _save(self, seq: int, name: str) -> None:
@@ -256,9 +284,8 @@ class Runner:
 
     def _restore(self, new: int, name: str) -> None:
         data, model, standing = self.saved[name]
-        self.promises.asked_for(model.rows)
-        fits = not self.live and self.promises.step_fits(len(model.rows))
-        self._call("room" if fits else None, "restore", new, data)
+        self.promises.restoring(model.rows)
+        self._call("room" if self.promises.restore_fits(model) else None, "restore", new, data)
         self.live[new] = Sequence(
             model.scope, [replace(row) for row in model.rows], list(model.prompt)
         )
@@ -266,7 +293,17 @@ class Runner:
 
     def _restart(self) -> None:
         self._call(None, "restart")
+        self._reused.clear()
         self.promises.restarted()
+
+
+def _meets_empty(model: Sequence, name: str, *arguments: Any) -> bool:
+    """Whether an operation is on a sequence that has no tokens, or would leave one."""
+    if name == "truncate":
+        return not arguments[0]
+    return name != "release" and not (
+        model.edited(name, *arguments) if name in EDITS else model.rows
+    )
 
 
 def _unguarded(how: str, objection: str) -> Violation:

@@ -3,26 +3,30 @@
 import collections
 import contextlib
 import math
-import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from random import Random
+from typing import Any
 
 from kvcache._util import inputs
 from kvcache._util.extras import require
-from kvcache.conformance import targets
-from kvcache.conformance.adapter import PROMISES, Adapter, Setup
-from kvcache.conformance.engine import Engine, IsolatedEngine
+from kvcache.conformance import scenarios, targets
+from kvcache.conformance.adapter import Adapter, Setup
+from kvcache.conformance.caller import Caller
+from kvcache.conformance.engine import Engine, IsolatedEngine, engine_for
+from kvcache.conformance.gaps import gaps
 from kvcache.conformance.report import Report
 from kvcache.conformance.runner import Operation, Runner, run_script
 from kvcache.conformance.triage import BASIC, Triage
-from kvcache.conformance.violation import RULES, Enough, Violation
+from kvcache.conformance.violation import Violation
 from kvcache.errors import InvalidInputError
 
-FEATURES = (*targets.IDENTITY, *targets.OPERATIONS)
 _DEFAULT_SECONDS = 45
 _SHRINK_SECONDS = 6
 _MOST_DEATHS = 3  # of the engine in one set-up, before the others get its turns
+_SCENARIOS = 16  # in an ordinary example
+_ENLARGED_EVERY, _ENLARGED_SCENARIOS = 12, 10
+_LONG_LIVED_EVERY, _LONG_LIVED_SCENARIOS = 40, 240
 
 
 def check(
@@ -45,20 +49,15 @@ def check(
             needs a class which the child can import.
         progress: is told the examples done, and how many there will be.
     """
-    require("hypothesis", "conformance")
-    from kvcache.conformance.machine import explore
-
-    left_out = frozenset([without] if isinstance(without, str) else without)
-    if unknown := sorted(left_out - set(FEATURES)):
-        raise InvalidInputError(f"cannot leave out {unknown[0]!r}; there are {', '.join(FEATURES)}")
+    left_out = targets.left_out(without)
     seed, max_findings = (
         inputs.integer("seed", seed, None),
         inputs.integer("max_findings", max_findings, 1),
     )
     wanted = None if examples is None else inputs.integer("examples", examples, 1)
-    with contextlib.closing(_engine(target, isolate)) as engine:
+    with contextlib.closing(engine_for(target, isolate)) as engine:
         search = _Search(
-            _name(target),
+            targets.name_of(target),
             engine,
             seed=seed,
             examples=wanted,
@@ -66,8 +65,19 @@ def check(
             max_findings=max_findings,
             progress=progress,
         )
-        explore(search, seed)
-        return search.report()
+        return search.run()
+
+
+def state_machine(target: str | type[Adapter], *, without: Iterable[str] = ()) -> type[Any]:
+    """The same scenarios as a Hypothesis `RuleBasedStateMachine`, which runs in this process.
+
+    `TestMyCache = state_machine(MyAdapter).TestCase` is a whole test. Hypothesis draws the
+    operations, shrinks a failure, and replays it from its database.
+    """
+    require("hypothesis", "conformance")
+    from kvcache.conformance import machine
+
+    return machine.build(target, without)
 
 
 def replay(
@@ -78,17 +88,14 @@ def replay(
     isolate: bool = True,
 ) -> None:
     """Run a finding's operations again, and raise `AssertionError` if the cache still fails."""
-    with contextlib.closing(_engine(target, isolate)) as engine:
+    with contextlib.closing(engine_for(target, isolate)) as engine:
         _, wrong = run_script(engine, engine.describe(), setup, operations)
     if wrong:
-        raise AssertionError(
-            f"[{wrong.rule}] {wrong.message}\n  rule:     {RULES[wrong.rule]}\n"
-            f"  expected: {wrong.expected}\n  actual:   {wrong.actual}"
-        )
+        raise AssertionError(wrong.explanation)
 
 
 class _Search:
-    """Hands out examples, and keeps count of how they went."""
+    """Runs examples, and keeps count of how they went."""
 
     def __init__(
         self,
@@ -115,40 +122,67 @@ class _Search:
         self._deaths: collections.Counter[int] = collections.Counter()
         self._tally: collections.Counter[tuple[str, str]] = collections.Counter()
         self._done = self._hangs = 0
-        self._cut_short: dict[str, list[str]] = {}
+        self._enlarges = self._description.enlarged_capacity > 0
 
-    def next(self) -> tuple[Runner, frozenset[str]]:
+    def run(self) -> Report:
+        while not (stopped := self._reason_to_stop()) and self._done < self._wanted:
+            if self._progress:
+                self._progress(self._done, self._wanted)
+            self._example()
+            self._done += 1
         if self._progress:
             self._progress(self._done, self._wanted)
-        if self._done >= self._wanted:
-            raise Enough
-        for stop, why in (
-            (
-                len(self._findings) >= self._most_findings,
-                "it had as many findings as were asked for",
-            ),
-            (time.monotonic() > self._deadline, "time ran out; give a number of examples"),
-            (self._hangs > 1, "the engine kept hanging"),
-        ):
-            if stop:
-                self._cut_short = {why: [f"{self._wanted - self._done:,} examples"]}
-                raise Enough
+        return self._report(stopped)
+
+    def _reason_to_stop(self) -> str | None:
+        if len(self._findings) >= self._most_findings:
+            return "it had as many findings as were asked for"
+        if time.monotonic() > self._deadline:
+            return "time ran out; give a number of examples"
+        return "the engine kept hanging" if self._hangs > 1 else None
+
+    def _example(self) -> None:
         if not self._turns:  # each set-up gets its turn before any has a second
             every = range(len(self._description.setups))
             usable = [turn for turn in every if self._deaths[turn] < _MOST_DEATHS] or list(every)
             self._turns = self._random.sample(usable, len(usable))
         self._turn = self._turns.pop()
-        setup = self._description.setups[self._turn]
-        return Runner(self._engine, self._description, setup), self._features()
-
-    def ended(self, runner: Runner, violation: Violation | None) -> None:
-        self._done += bool(runner.trace)
+        runner, plot = self._start(self._description.setups[self._turn])
+        caller = Caller(runner, self._features(), self._random)
+        try:
+            for scenario in plot:
+                if time.monotonic() < self._deadline:
+                    scenario(caller)
+            scenarios.wind_down(caller)
+        except Violation as violation:
+            self._hangs += violation.rule == "hang"
+            self._deaths[self._turn] += not self._engine.alive
+            self._avoided[self._turn] |= self._triage.record(runner.setup, runner.trace, violation)
         self._tally += runner.tally
-        if violation is None:
-            return
-        self._hangs += violation.rule == "hang"
-        self._deaths[self._turn] += not self._engine.alive
-        self._avoided[self._turn] |= self._triage.record(runner.setup, runner.trace, violation)
+
+    def _start(self, setup: Setup) -> tuple[Runner, Iterable[scenarios.Scenario]]:
+        """A new cache and what will happen to it. Most examples are small and short."""
+        if self._enlarges and self._done % _ENLARGED_EVERY == _ENLARGED_EVERY // 2:
+            try:
+                runner = Runner(self._engine, self._description, self._description.enlarged(setup))
+                return runner, self._plot(_ENLARGED_SCENARIOS)
+            except InvalidInputError:  # this cache cannot be built so large
+                self._enlarges = False
+        runner = Runner(self._engine, self._description, setup)
+        if self._done % _LONG_LIVED_EVERY == _LONG_LIVED_EVERY // 2:
+            return runner, self._long_life()
+        return runner, self._plot(_SCENARIOS)
+
+    def _plot(self, count: int) -> list[scenarios.Scenario]:
+        weights = scenarios.WEIGHTS
+        return self._random.choices(list(weights), list(weights.values()), k=count)
+
+    def _long_life(self) -> Iterator[scenarios.Scenario]:
+        """Thousands of allocations in one cache, which is therefore never restarted."""
+        for scenario in self._plot(_LONG_LIVED_SCENARIOS // 2):
+            yield scenarios.churn
+            if scenario is not scenarios.restart:
+                yield scenario
 
     def _features(self) -> frozenset[str]:
         """A random subset, since one feature can hide another's fault.
@@ -165,53 +199,17 @@ class _Search:
                 chosen.remove(random.choice(sorted(needs - {"restore"})))
         return frozenset(chosen)
 
-    def report(self) -> Report:
+    def _report(self, stopped: str | None) -> Report:
         operations = {
             name: {outcome: self._tally[name, outcome] for outcome in ("done", "refused")}
             for name in ("begin", "step", *targets.OPERATIONS)
             if self._tally[name, "done"] + self._tally[name, "refused"]
         }
-        gaps = [f"{', '.join(names)}: {why}" for why, names in self._gaps().items() if names]
+        missed = gaps(self._description, self._left_out, self._tally)
+        if not isinstance(self._engine, IsolatedEngine):
+            missed["the cache ran in the oracle's own process"] = ["hard crashes", "hangs"]
+        if stopped and self._done < self._wanted:
+            missed[stopped] = [f"{self._wanted - self._done:,} examples"]
+        lines = [f"{', '.join(names)}: {why}" for why, names in missed.items() if names]
         engine = self._description.engine
-        return Report(self._name, engine, self._seed, self._done, operations, self._findings, gaps)
-
-    def _gaps(self) -> dict[str, list[str]]:
-        description, tally = self._description, self._tally
-        used = description.features - self._left_out
-        made = {promise for setup in description.setups for promise in setup.promises}
-        possible = ("begin", "step", *filter(used.__contains__, targets.OPERATIONS))
-        return {
-            "the adapter has no such operation": [
-                name for name in targets.OPERATIONS if name not in description.features
-            ],
-            "begin does not take it": [
-                n for n in targets.IDENTITY if n not in description.features
-            ],
-            "the adapter does not show it": [
-                *(name for name in targets.VIEWS if name not in {*description.views, "cold"}),
-                *(name for name in ("attention", "logits") if not tally[name, "done"]),
-            ],
-            "left out": sorted(self._left_out),
-            "never succeeded": [
-                *(name for name in possible if not tally[name, "done"]),
-                *(["prefix reuse"] if "prompt" in used and not tally["hit", "done"] else []),
-            ],
-            "not promised": [promise for promise in PROMISES if promise not in made],
-            "the cache ran in the oracle's own process": (
-                [] if isinstance(self._engine, IsolatedEngine) else ["hard crashes", "hangs"]
-            ),
-            **self._cut_short,
-        }
-
-
-def _name(target: str | type[Adapter]) -> str:
-    return target if isinstance(target, str) else f"{target.__module__}:{target.__qualname__}"
-
-
-def _engine(target: str | type[Adapter], isolate: bool) -> Engine:
-    importable = isinstance(target, str)
-    if not isinstance(target, str):
-        module = sys.modules.get(targets.load(target).__module__)
-        importable = getattr(module, target.__qualname__, None) is target
-        importable &= target.__module__ != "__main__"
-    return IsolatedEngine(_name(target)) if isolate and importable else Engine(target)
+        return Report(self._name, engine, self._seed, self._done, operations, self._findings, lines)

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from kvcache.conformance.prompts import fitted
 from kvcache.conformance.runner import Operation, named_sequences
-from kvcache.conformance.scenarios import fitted
 from kvcache.conformance.targets import IDENTITY
 
 Script = list[Operation]
@@ -133,6 +133,10 @@ def _simpler(operation: Operation) -> Iterator[Operation]:
         yield from (_without_option(operation, option) for option in rest[1])
     elif name == "step":
         yield from ((name, first, tokens) for tokens in _shorter(rest[0]))
+    elif name == "speculate":
+        draft, accepted = rest
+        yield "step", first, draft[:accepted]
+        yield from ((name, first, t, min(accepted, len(t))) for t in _shorter(draft))
     elif name in ("batch", "abort"):
         for at, (seq, tokens) in enumerate(first):
             yield "step", seq, tokens

@@ -2,7 +2,9 @@
 
 import importlib
 import inspect
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 from kvcache._util import inputs
 from kvcache.conformance.adapter import Adapter, Setup
@@ -13,14 +15,18 @@ BUILT_IN = {
     "self-external": "kvcache.conformance.adapters.external:ExternalCache",
     "llama.cpp": "kvcache.conformance.adapters.llama_cpp:LlamaCpp",
     "llama.cpp-corners": "kvcache.conformance.adapters.llama_cpp:LlamaCppCorners",
+    "llama.cpp-hybrid": "kvcache.conformance.adapters.llama_cpp:LlamaCppHybrid",
+    "mlx-lm": "kvcache.conformance.adapters.mlx_lm:MlxLm",
+    "sglang": "kvcache.conformance.adapters.sglang:Sglang",
     "transformers": "kvcache.conformance.adapters.transformers:Transformers",
     "vllm": "kvcache.conformance.adapters.vllm:Vllm",
 }
 IDENTITY = ("prompt", "salt", "adapter", "media", "positions", "bidirectional", "checkpoint_at")
 OPERATIONS = (
-    *("batch", "abort", "fork", "truncate", "remove", "shift", "divide"),
+    *("batch", "abort", "speculate", "fork", "truncate", "remove", "shift", "divide"),
     *("checkpoint", "release", "save", "restore", "restart"),
 )
+FEATURES = (*IDENTITY, *OPERATIONS)
 VIEWS = ("read", "state", "length", "positions", "token_at", "cold", "used", "audit")
 
 
@@ -34,6 +40,26 @@ class Description:
     timeout: float
     features: frozenset[str]
     views: frozenset[str]
+    enlarged_capacity: int
+    empty_sequences: bool
+
+    def enlarged(self, setup: Setup) -> Setup:
+        """The set-up with a multiple of its capacity, so that what divided that still does."""
+        times = max(math.ceil(self.enlarged_capacity / setup.capacity), 1)
+        kept = [promise for promise in setup.promises if promise in ("rewind", "guards")]
+        return replace(setup, capacity=times * setup.capacity, promises=kept)
+
+
+def name_of(target: str | type[Adapter]) -> str:
+    return target if isinstance(target, str) else f"{target.__module__}:{target.__qualname__}"
+
+
+def left_out(without: Iterable[str]) -> frozenset[str]:
+    """The features that a caller named, checked."""
+    names = frozenset([without] if isinstance(without, str) else without)
+    if unknown := sorted(names - set(FEATURES)):
+        raise InvalidInputError(f"cannot leave out {unknown[0]!r}; there are {', '.join(FEATURES)}")
+    return names
 
 
 def load(target: str | type[Adapter]) -> type[Adapter]:
@@ -88,8 +114,13 @@ def describe(adapter: type[Adapter]) -> Description:
             f"{name}.begin must take (self, seq), and have defaults for all but prompt"
         )
     identity = set(IDENTITY) & set(parameters) if "prompt" in parameters else set()
-    features = frozenset({*identity, *filter(has, OPERATIONS)})
-    views = frozenset(filter(has, VIEWS))
-    timeout = inputs.real(f"{name}.timeout", adapter.timeout, positive=True)
-    examples = inputs.integer(f"{name}.examples", adapter.examples, 1)
-    return Description(adapter.engine or name, tuple(setups), examples, timeout, features, views)
+    return Description(
+        engine=adapter.engine or name,
+        setups=tuple(setups),
+        examples=inputs.integer(f"{name}.examples", adapter.examples, 1),
+        timeout=inputs.real(f"{name}.timeout", adapter.timeout, positive=True),
+        features=frozenset({*identity, *filter(has, OPERATIONS)}),
+        views=frozenset(filter(has, VIEWS)),
+        enlarged_capacity=inputs.integer(f"{name}.enlarged_capacity", adapter.enlarged_capacity, 0),
+        empty_sequences=bool(adapter.empty_sequences),
+    )

@@ -61,7 +61,7 @@ class Triage:
         rule_counts = needs <= BASIC or known.rule in _FATAL or violation.rule in _FATAL
         if not needs <= ingredients(script) or (rule_counts and violation.rule != known.rule):
             return False
-        if setup is known.setup or known.rule == "hang":
+        if setup == known.setup or known.rule == "hang":
             return True
         _, wrong = self._run(setup, known.operations)
         return wrong is not None and wrong.rule == known.rule
@@ -84,7 +84,7 @@ class Triage:
             self._engine.timeout = min(patience, 0.25)
         small = shrink(script, lambda candidate: failing(setup, candidate))
         setups = self._description.setups
-        simpler = setups[: min(setups.index(setup), _SIMPLER_SETUPS)]
+        simpler = setups[: setups.index(setup) if setup in setups else None][:_SIMPLER_SETUPS]
         simplest = next((other for other in simpler if failing(other, small)), setup)
         small = shrink(small, lambda candidate: failing(simplest, candidate))
         self._engine.timeout = patience
@@ -105,7 +105,7 @@ def _same(a: Finding, b: Finding) -> bool:
         return bool(a.actual == b.actual)
     ours, theirs = ingredients(a.operations), ingredients(b.operations)
     return a.rule == b.rule and (
-        ours == theirs or ((ours < theirs or theirs < ours) and a.setup is b.setup)
+        ours == theirs or ((ours < theirs or theirs < ours) and a.setup == b.setup)
     )
 
 

@@ -9,7 +9,7 @@ from kvcache._util.arrays import Array
 from kvcache.conformance import fingerprints
 from kvcache.conformance.adapter import Feed, Setup
 from kvcache.conformance.engine import Engine
-from kvcache.conformance.reference import Row, Sequence, visible
+from kvcache.conformance.reference import Sequence, visible
 from kvcache.conformance.violation import Violation
 from kvcache.errors import InvalidInputError
 from kvcache.layers import Attention, Shared, attention_layers, recurrent_layers
@@ -48,15 +48,20 @@ class Views:
                 message = f"sequence {seq}{reason}: {wrong.message}"
                 raise Violation(rule, message, wrong.expected, wrong.actual) from None
 
+    def forget(self, seq: int) -> None:
+        self._verified.pop(seq, None)
+
     def verify_result(self, feed: Feed, model: Sequence, edited: bool, result: Any) -> str | None:
         """Check what a step returned, and say which kind of result it was, if it was checked."""
         moves = max(row.moves for row in model.rows)
+        tokens = list(range(feed.start, len(model.rows)))
         if "cold" in self._available:
             if edited and not self._setup.exact_edits:
                 return None
             cold = _array("cold", self._engine.call("cold", model.tokens, model.positions))
-            what = f"sequence {feed.seq}: the logits after token {len(model.rows) - 1}"
-            self._compare("logits", what, cold[None], _array("step", result)[None], moves)
+            what = f"sequence {feed.seq}: the logits after token {{}}"
+            actual = _array("step", result)
+            self._compare("logits", what, cold[None], actual[None], moves, tokens[-1:])
             return "logits"
         if result is None:
             return None
@@ -69,9 +74,11 @@ class Views:
             if number in self.recurrent and isinstance(out, tuple):
                 out, state = out
                 self._state(model, _plain("state", state), number)
-            expected = fingerprints.attention(*self.attention[number], model.rows, feed.q[number])
+            expected = fingerprints.attention(
+                *self.attention[number], model.rows, feed.q[number], self._setup.sinks
+            )
             what = f"sequence {feed.seq}: layer {number}'s attention for token {{}}"
-            self._compare("attention", what, expected, _array("step", out), moves + 1, feed.start)
+            self._compare("attention", what, expected, _array("step", out), moves + 1, tokens)
         return "attention" if result.keys() & self.attention.keys() else None
 
     def _calls(self, seq: int, model: Sequence) -> list[Call]:
@@ -89,11 +96,8 @@ class Views:
             raise Violation("positions", "its length is wrong", len(model.rows), shown)
 
     def _positions(self, model: Sequence, shown: list[int]) -> None:
-        seen = (
-            visible(layer, model.rows, model.next_position) for _, layer in self.attention.values()
-        )
-        count = max(len(shown), max(map(len, seen), default=0))
-        expected = [row.position for row in _last(model.rows, count)]
+        count = max([len(shown), *(self._needed(model, number) for number in self.attention)])
+        expected = [model.rows[at].position for at in _kept(model, count, self._setup.sinks)]
         if shown != expected:
             raise Violation("positions", "its positions are wrong", expected, shown)
 
@@ -103,50 +107,58 @@ class Views:
 
     def _read(self, model: Sequence, shown: list[Array], number: int) -> None:
         source, layer = self.attention[number]
-        needed = len(visible(layer, model.rows, model.next_position))
+        needed = self._needed(model, number)
         if not needed <= len(shown[0]) <= len(model.rows):
             allowed = needed if needed == len(model.rows) else f"{needed} to {len(model.rows)}"
             raise Violation(
                 "rows", f"layer {number} has a wrong count of rows", allowed, len(shown[0])
             )
-        if rows := _last(model.rows, len(shown[0])):
-            moves, first = np.array([row.moves for row in rows]), len(model.rows) - len(rows)
+        if kept := _kept(model, len(shown[0]), self._setup.sinks if layer.window else 0):
+            rows = [model.rows[at] for at in kept]
+            moves = np.array([row.moves for row in rows])
             expected = fingerprints.keys_and_values(source, layer, rows)
             for name, ours, theirs in zip(("key", "value"), expected, shown, strict=True):
-                self._compare(
-                    "rows", f"layer {number}'s {name} for token {{}}", ours, theirs, moves, first
-                )
+                what = f"layer {number}'s {name} for token {{}}"
+                self._compare("rows", what, ours, theirs, moves, kept)
 
     def _state(self, model: Sequence, shown: dict[str, Array], number: int) -> None:
-        for name, expected in fingerprints.state_change(
-            number, self.recurrent[number], model.rows
-        ).items():
+        changes = fingerprints.state_changes(number, self.recurrent[number], model.rows)
+        for name, by in changes.items():
+            expected = fingerprints.add(0, by)
             actual = shown.get(name, np.zeros_like(expected))
             if not np.array_equal(expected, actual):
                 what = f"layer {number}'s state {name!r} after {len(model.rows)} tokens is wrong"
                 raise Violation("state", what, _sample(expected), _sample(actual))
 
+    def _needed(self, model: Sequence, number: int) -> int:
+        """How many rows of a layer the next token sees."""
+        _, layer = self.attention[number]
+        return len(visible(layer, model.rows, model.next_position, self._setup.sinks))
+
     def _compare(
-        self, rule: str, what: str, expected: Array, actual: Array, moves: Any, first: int = 0
+        self, rule: str, what: str, expected: Array, actual: Array, moves: Any, tokens: list[int]
     ) -> None:
         """Row by row. Each move may add a whole rounding error, in the same direction each time.
 
         That is what happens when a key turns by less than its format's step, and is rounded back.
         """
         if expected.shape != actual.shape:
-            message = f"{what.format(f'{first} on')}: the shape is wrong"
+            message = f"{what.format(f'{tokens[0]} on')}: the shape is wrong"
             raise Violation(rule, message, list(expected.shape), list(actual.shape))
         with np.errstate(over="ignore", invalid="ignore"):
             errors = np.square(expected - actual).reshape(len(expected), -1).mean(axis=1) ** 0.5
         wrong = np.flatnonzero(~(errors <= self._setup.tolerance * (1 + moves)))
         if len(wrong):
             row = wrong.item(0)
-            message = f"{what.format(first + row)}: off by {errors[row]:.2g} (root mean square)"
+            message = f"{what.format(tokens[row])}: off by {errors[row]:.2g} (root mean square)"
             raise Violation(rule, message, _sample(expected[row]), _sample(actual[row]))
 
 
-def _last(rows: list[Row], count: int) -> list[Row]:
-    return rows[max(len(rows) - count, 0) :]
+def _kept(model: Sequence, count: int, sinks: int) -> list[int]:
+    """Which tokens a cache has if it shows `count` of them: the sinks, and then the last."""
+    length = len(model.rows)
+    sinks = min(sinks, length, count)
+    return [*range(sinks), *range(max(length - count, 0) + sinks, length)]
 
 
 def _sample(values: Array) -> list[float | str]:

@@ -29,6 +29,11 @@ class Violation(Exception):
         super().__init__(rule, message, expected, actual)
         self.rule, self.message, self.expected, self.actual = rule, message, expected, actual
 
-
-class Enough(Exception):
-    """A run of the oracle is over."""
+    @property
+    def explanation(self) -> str:
+        return (
+            f"[{self.rule}] {self.message}\n"
+            f"  rule:     {RULES[self.rule]}\n"
+            f"  expected: {self.expected}\n"
+            f"  actual:   {self.actual}"
+        )
