@@ -11,10 +11,10 @@ import llama_cpp as ll
 import numpy as np
 
 
-def load(depth, window=None):
-    """A random Llama, or a Gemma 3 whose first layer has a window."""
-    rng, path = np.random.default_rng(0), os.path.join(FOLDER, f"{depth}-{window}.gguf")
-    arch = "gemma3" if window else "llama"
+def load(depth, window=None, hybrid=False):
+    """A random Llama; or a Gemma 3 whose first layer has a window; or an LFM2, with a state."""
+    arch = "lfm2" if hybrid else "gemma3" if window else "llama"
+    rng, path = np.random.default_rng(0), os.path.join(FOLDER, f"{arch}-{depth}-{window}.gguf")
     writer = gguf.GGUFWriter(path, arch)
     writer.add_tokenizer_model("none")
     sizes = dict.fromkeys(["vocab_size", "embedding_length", "feed_forward_length"], 32)
@@ -23,14 +23,24 @@ def load(depth, window=None):
     if window:
         sizes |= {"attention.sliding_window": window, "attention.sliding_window_pattern": 2}
         vectors += ["attn_q_norm", "attn_k_norm", "post_attention_norm", "post_ffw_norm"]
+    matrices = ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"]
+    shapes = {"token_embd": (32, 32), "token_embd_norm" if hybrid else "output_norm": (32,)}
+    shapes |= {f"blk.{n}.{name}": (32,) for n in range(depth) for name in vectors}
+    shapes |= {f"blk.{n}.{name}": (32, 32) for n in range(depth) for name in matrices}
+    if hybrid:  # a convolution takes the place of the first layer's attention
+        writer.add_head_count_kv([0, 1])
+        sizes |= {"shortconv.l_cache": 3}
+        for name in matrices[:4]:
+            del shapes[f"blk.0.{name}"]
+        convolution = {"conv": (32, 3), "in_proj": (96, 32), "out_proj": (32, 32)}
+        shapes |= {f"blk.0.shortconv.{name}": shape for name, shape in convolution.items()}
+        shapes |= {"blk.1.attn_q_norm": (32,), "blk.1.attn_k_norm": (32,)}
     for key, size in sizes.items():
         writer.add_uint32(f"{arch}.{key}", size)
     writer.add_layer_norm_rms_eps(1e-5)
-    matrices = ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"]
-    for name in ["output_norm", *(f"blk.{n}.{v}" for n in range(depth) for v in vectors)]:
-        writer.add_tensor(f"{name}.weight", np.ones(32, "f4"))
-    for name in ["token_embd", *(f"blk.{n}.{m}" for n in range(depth) for m in matrices)]:
-        writer.add_tensor(f"{name}.weight", rng.normal(0, 0.2, (32, 32)).astype("f4"))
+    for name, shape in shapes.items():
+        weight = rng.normal(0, 0.2, shape) if shape[1:] else np.ones(shape)
+        writer.add_tensor(f"{name}.weight", weight.astype("f4"))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -38,9 +48,9 @@ def load(depth, window=None):
     return ll.llama_model_load_from_file(path.encode(), ll.llama_model_default_params())
 
 
-def start(model, n_ctx=256):
+def start(model, n_ctx=256, n_rs_seq=0):
     params = ll.llama_context_default_params()
-    params.n_ctx, params.n_ubatch, params.n_seq_max = n_ctx, 32, 2
+    params.n_ctx, params.n_ubatch, params.n_seq_max, params.n_rs_seq = n_ctx, 32, 2, n_rs_seq
     params.n_threads = params.n_threads_batch = 1
     params.kv_unified, params.swa_full = True, False
     params.type_k = params.type_v = ll.GGML_TYPE_F32
@@ -127,6 +137,37 @@ def shift_with_no_full_layer():
     decode(context, 0, [0], 2)
 
 
+def hybrid_with_rollback():
+    """Eight tokens in a memory that can go back by three, and a cold run's logits after 7."""
+    model = load(2, hybrid=True)
+    context, memory = start(model, n_rs_seq=3)
+    decode(context, 0, range(8), 0)
+    return context, memory, decode(start(model)[0], 0, [*range(7), 20], 0)
+
+
+def a_rollback_shortens_the_other_sequence():
+    _, memory, _ = hybrid_with_rollback()
+    ll.llama_memory_seq_cp(memory, 0, 1, -1, -1)
+    assert ll.llama_memory_seq_rm(memory, 0, 7, -1)
+    return ll.llama_memory_seq_pos_max(memory, 1) != 7
+
+
+def a_copy_after_a_rollback_has_the_rejected_state():
+    context, memory, cold = hybrid_with_rollback()
+    assert ll.llama_memory_seq_rm(memory, 0, 7, -1)
+    ll.llama_memory_seq_cp(memory, 0, 1, -1, -1)
+    return differ(decode(context, 1, [20], 7), cold)
+
+
+def a_rollback_past_the_last_decode_restores_the_wrong_state():
+    context, memory, cold = hybrid_with_rollback()
+    assert ll.llama_memory_seq_rm(memory, 0, 7, -1)
+    assert not differ(decode(context, 0, [20], 7), cold)  # within the last decode it is right
+    decode(context, 0, [21], 8)
+    assert ll.llama_memory_seq_rm(memory, 0, 7, -1)
+    return differ(decode(context, 0, [20], 7), cold)
+
+
 ll.llama_backend_init()
 if sys.argv[1:]:
     FOLDER = sys.argv[1]
@@ -139,5 +180,8 @@ else:
             a_division_turns_keys_the_wrong_way,
             a_long_batch_loses_the_window_before_it,
             a_shift_with_no_full_layer_aborts,
+            a_rollback_shortens_the_other_sequence,
+            a_copy_after_a_rollback_has_the_rejected_state,
+            a_rollback_past_the_last_decode_restores_the_wrong_state,
         ):
             print("present" if fault() else "absent ", fault.__name__)

@@ -1,6 +1,8 @@
 """Cut a failing script down to a few small operations that still fail."""
 
+import collections
 import itertools
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,9 +11,10 @@ from kvcache.conformance.runner import Operation, named_sequences
 from kvcache.conformance.targets import IDENTITY
 
 Script = list[Operation]
+_SHORT = 30  # operations, below which trying each in turn is cheap
 
 
-def shrink(script: Script, failing: Callable[[Script], Script | None]) -> Script:
+def shrink(script: Script, failing: Callable[[Script], Script | None], deadline: float) -> Script:
     """`failing` runs a candidate, and if it still fails gives the operations that were run."""
     tried: set[str] = set()
     improved = True
@@ -19,6 +22,7 @@ def shrink(script: Script, failing: Callable[[Script], Script | None]) -> Script
         improved = False
         for candidates in (
             _without_a_sequence,
+            _with_fewer_tokens,
             _without_a_stretch,
             _rewired,
             _simpler_everywhere,
@@ -27,6 +31,8 @@ def shrink(script: Script, failing: Callable[[Script], Script | None]) -> Script
             skip = 0
             while True:
                 for number, candidate in enumerate(candidates(script)):
+                    if time.monotonic() > deadline:
+                        return script
                     if number < skip or repr(candidate) in tried:
                         continue
                     tried.add(repr(candidate))
@@ -55,8 +61,13 @@ def _weight(value: Any) -> int:
 
 
 def _without_a_sequence(script: Script) -> Iterator[Script]:
-    for seq in dict.fromkeys(seq for operation in script for seq in named_sequences(operation)):
-        yield [operation for operation in script if named_sequences(operation)[-1:] != [seq]]
+    """Without many at first, since a long history has hundreds."""
+    names = list(dict.fromkeys(seq for operation in script for seq in named_sequences(operation)))
+    size = 1 << len(names).bit_length()
+    while size := size // 2:
+        for start in range(0, len(names), size):
+            gone = set(names[start : start + size])
+            yield [each for each in script if gone.isdisjoint(named_sequences(each)[-1:])]
     for name in dict.fromkeys(operation[0] for operation in script):
         yield [operation for operation in script if operation[0] != name]
 
@@ -66,6 +77,33 @@ def _without_a_stretch(script: Script) -> Iterator[Script]:
     while size := size // 2:
         for start in range(0, len(script), size):
             yield script[:start] + script[start + size :]
+
+
+def _with_fewer_tokens(script: Script) -> Iterator[Script]:
+    """Shorten all prompts and steps alike, or else leave out one step."""
+    for change in (lambda t: t[:2], lambda t: t[len(t) // 2 :], lambda t: t[1:] or t):
+        yield _same_distances(script, [_with_tokens(each, change) for each in script])
+    if any(name == "truncate" for name, *_ in script) and len(script) < _SHORT:
+        for at, (name, *arguments) in enumerate(script):
+            if name == "step":
+                yield _same_distances(
+                    script, [*script[:at], (name, arguments[0], []), *script[at + 1 :]]
+                )
+
+
+def _same_distances(old: Script, new: Script) -> Script:
+    """`new`, with each truncation going back as far as it did before steps were shortened."""
+    lost: collections.Counter[int] = collections.Counter()
+    script = []
+    for before, operation in zip(old, new, strict=True):
+        if operation[0] == "step":
+            lost[operation[1]] += len(before[2]) - len(operation[2])
+        elif operation[0] == "fork":
+            lost[operation[2]] = lost[operation[1]]
+        elif operation[0] == "truncate":
+            operation = *operation[:2], max(operation[2] - lost[operation[1]], 0)
+        script.append(operation)
+    return script
 
 
 def _rewired(script: Script) -> Iterator[Script]:
@@ -91,10 +129,7 @@ def _rewired(script: Script) -> Iterator[Script]:
         yield [
             _with_prompt(each, change(each[2])) if each[0] == "begin" else each for each in script
         ]
-    yield [
-        (*each[:2], [0] * len(each[2]), *each[3:]) if each[0] in ("begin", "step") else each
-        for each in script
-    ]
+    yield [_with_tokens(each, lambda t: [0] * len(t)) for each in script]
     for option in IDENTITY[1:]:
         yield [_without_option(each, option) if each[0] == "begin" else each for each in script]
 
@@ -168,6 +203,12 @@ def _shorter(tokens: list[int]) -> list[list[int]]:
 
 def _with_prompt(begin: Operation, prompt: list[int]) -> Operation:
     return *begin[:2], prompt, fitted(begin[3], len(prompt))
+
+
+def _with_tokens(operation: Operation, change: Callable[[list[int]], list[int]]) -> Operation:
+    if operation[0] == "begin":
+        return _with_prompt(operation, change(operation[2]))
+    return (*operation[:2], change(operation[2])) if operation[0] == "step" else operation
 
 
 def _without_option(begin: Operation, option: str) -> Operation:

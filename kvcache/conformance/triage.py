@@ -59,7 +59,8 @@ class Triage:
             return True
         needs = ingredients(known.operations)
         rule_counts = needs <= BASIC or known.rule in _FATAL or violation.rule in _FATAL
-        if not needs <= ingredients(script) or (rule_counts and violation.rule != known.rule):
+        missing = (needs if rule_counts else needs - BASIC) - ingredients(script)
+        if missing or (rule_counts and violation.rule != known.rule):
             return False
         if setup == known.setup or known.rule == "hang":
             return True
@@ -82,11 +83,11 @@ class Triage:
 
         if violation.rule == "hang":  # or shrinking would spend all its time waiting
             self._engine.timeout = min(patience, 0.25)
-        small = shrink(script, lambda candidate: failing(setup, candidate))
+        small = shrink(script, lambda candidate: failing(setup, candidate), deadline)
         setups = self._description.setups
         simpler = setups[: setups.index(setup) if setup in setups else None][:_SIMPLER_SETUPS]
         simplest = next((other for other in simpler if failing(other, small)), setup)
-        small = shrink(small, lambda candidate: failing(simplest, candidate))
+        small = shrink(small, lambda candidate: failing(simplest, candidate), deadline)
         self._engine.timeout = patience
 
         ran, wrong = self._run(simplest, small)

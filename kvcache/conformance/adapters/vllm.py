@@ -1,10 +1,11 @@
-"""vLLM's prefix manager, with full, window and Mamba groups.
+"""vLLM's prefix manager, with full, window and Mamba groups, drafts and unlike block sizes.
 
 The manager has block tables but no tensors. This adapter plays its worker: it keeps the rows and
 states in the blocks that the tables name, so that a wrong or reused block shows.
 """
 
 import importlib.metadata
+import math
 from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -47,7 +48,7 @@ _MIXES: list[list[Layer]] = [
 ]
 
 
-def group(number: int, layer: Layer, block_size: int) -> Any:
+def group(number: int, layer: Layer, block_size: int, drafts: int = 0) -> Any:
     if isinstance(layer, Attention):
         spec = interface.AttentionSpec(
             block_size=block_size, num_kv_heads=1, head_size=_DIM, dtype=torch.float32
@@ -56,33 +57,66 @@ def group(number: int, layer: Layer, block_size: int) -> Any:
         params = {"sliding_window": layer.window} if layer.window else {}
     else:
         spec = interface.MambaSpec(block_size=block_size, shapes=((4,),), dtypes=(torch.float32,))
-        manager, params = managers.MambaManager, {"enable_prefix_caching": True}
+        manager = managers.MambaManager
+        params = {"enable_prefix_caching": True, "num_speculative_blocks": drafts}
     config = interface.ManagerConfig(manager, manager.Params(**params))
     return interface.KVCacheGroup({f"layer {number}": spec}, config, block_size)
 
 
+def _setup(
+    layers: list[Any], *block_sizes: int, retention: int | None = None, drafts: int = 0
+) -> Setup:
+    """Each layer is a group. With one block size, they all have it."""
+    sizes = block_sizes * (len(layers) // len(block_sizes))
+    return Setup(
+        layers,
+        96,
+        block_size=math.gcd(*sizes),
+        checkpoint_interval=math.lcm(*sizes),
+        rewind=drafts,
+        promises=["block_reuse"] if layers == [_FULL] and not drafts else [],
+        options={"retention_interval": retention, "block_sizes": sizes},
+    )
+
+
 class Vllm(Adapter):
-    setups = tuple(
-        Setup(layers, 96, checkpoint_interval=4, options={"retention_interval": retention})
-        for layers in _MIXES
-        for retention in ([0] if layers == [_FULL] else [None, 0, 8])
+    """`rewind` is the number of draft tokens that a step verifies."""
+
+    setups = (
+        _setup([_FULL], 4, retention=0),
+        *(_setup(mix, 4, retention=every) for mix in _MIXES[1:] for every in (None, 0, 8)),
+        *(_setup(mix, 4, drafts=3) for mix in _MIXES),
+        *(
+            _setup(mix, *sizes, drafts=drafts)
+            for mix, sizes in (
+                ([_FULL, _WINDOW], (8, 4)),
+                ([_FULL, _WINDOW], (4, 6)),
+                ([_FULL, _MAMBA], (4, 8)),
+                ([_FULL, _WINDOW, _MAMBA], (8, 4, 8)),
+            )
+            for drafts in (0, 3)
+        ),
     )
     engine = f"vLLM {_version}"
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self.size = size = setup.block_size
-        blocks = setup.capacity // size * len(setup.layers) + 1  # the first is the null block
-        groups = [group(number, layer, size) for number, layer in enumerate(setup.layers)]
+        self.sizes = setup.options.get("block_sizes", [setup.block_size] * len(setup.layers))
+        blocks = 1 + sum(setup.capacity // size for size in self.sizes)  # the first is null
+        groups = [
+            group(number, layer, self.sizes[number], setup.rewind)
+            for number, layer in enumerate(setup.layers)
+        ]
         retention = setup.options["retention_interval"]
         config = interface.KVCacheConfig(
             blocks, [], groups, prefix_cache_retention_interval=retention
         )
-        self.manager = core.KVCacheManager(config, 4096, size, size)
+        self.manager = core.KVCacheManager(config, 4096, math.lcm(*self.sizes), setup.block_size)
         utils.init_none_hash(sha256 := hashing.get_hash_fn_by_name("sha256"))
-        self.hasher = utils.get_request_block_hasher(size, sha256)
-        self.rows = np.zeros((blocks, size, 2, 1, _DIM), np.float32)
+        self.hasher = utils.get_request_block_hasher(setup.block_size, sha256)
+        self.rows = np.zeros((blocks, max(self.sizes), 2, 1, _DIM), np.float32)
         self.live: dict[int, Any] = {}
+        self.state_columns: dict[int, int] = {}  # where in its table a sequence's state is
         self.stalled: set[int] = set()
 
     def begin(
@@ -116,30 +150,70 @@ class Vllm(Adapter):
         blocks, hit, request.shared_prefix_boundary = self.manager.get_computed_blocks(request)
         if hit and self.manager.allocate_slots(request, 0, hit, blocks) is None:
             raise Refused("no free blocks")
+        self._copy_blocks()
         request.num_computed_tokens, self.live[seq] = hit, request
         return int(hit)
 
     def step(self, feed: Feed) -> None:
         request, stop = self.live[feed.seq], feed.start + len(feed.tokens)
-        in_one_block = feed.start // self.size == (stop - 1) // self.size
-        aligned_prefill = feed.start % self.size == 0 and stop <= request.num_prompt_tokens
+        size = self.sizes[-1]  # a Mamba group is the last
+        in_one_block = feed.start // size == (stop - 1) // size
+        aligned_prefill = feed.start % size == 0 and stop <= request.num_prompt_tokens
         if _MAMBA in self.setup.layers and not (in_one_block or aligned_prefill):
             raise Refused("vLLM's scheduler would cut this step at a block's edge")
+        self._compute(feed, drafts=0, accepted=len(feed.tokens))
+
+    def speculate(self, feed: Feed, accepted: int) -> None:
+        """The first token was sampled by the step before. The others are drafts."""
+        if (drafts := len(feed.tokens) - 1) > self.setup.rewind:
+            raise Refused("more drafts than num_speculative_tokens")
+        self._compute(feed, drafts, accepted)
+
+    def _compute(self, feed: Feed, drafts: int, accepted: int) -> None:
         if feed.seq in self.stalled:
             raise Refused("vLLM would have preempted this request")
-        request.append_output_token_ids(feed.tokens[request.num_tokens - feed.start :])
+        request, count = self.live[feed.seq], len(feed.tokens)
+        request.append_output_token_ids(
+            feed.tokens[request.num_tokens - feed.start : count - drafts]
+        )
         self.manager.new_step_starts()
-        if self.manager.allocate_slots(request, len(feed.tokens)) is None:
+        lookahead = self.setup.rewind  # slots for the drafter's own tokens
+        if self.manager.allocate_slots(request, count, num_lookahead_tokens=lookahead) is None:
             self.stalled.add(feed.seq)
             raise Refused("no free blocks")
+        self._copy_blocks()
         for number in range(len(self.setup.layers)):
-            where = self._slots(feed.seq, number, feed.start, stop)
             if number in feed.k:
+                where = self._slots(feed.seq, number, feed.start, feed.start + count)
                 self.rows[where] = np.stack([feed.k[number], feed.v[number]], axis=1)
             else:
-                state = feed.advance(number, self.state(feed.seq, number))["state"]
-                self.rows[where[0][-1]].flat[: len(state)] = state
-        request.num_computed_tokens = stop
+                self._advance(feed, number, drafts, accepted)
+        request.append_output_token_ids(feed.tokens[count - drafts : accepted])
+        request.num_computed_tokens = feed.start + accepted
+        if self.setup.rewind or _MAMBA in self.setup.layers:  # as its scheduler does
+            self.manager.cache_blocks(request, request.num_computed_tokens)
+
+    def _advance(self, feed: Feed, layer: int, drafts: int, accepted: int) -> None:
+        """The state goes in the block of the step's last token, and each draft's in the next."""
+        table, size = self._table(feed.seq, layer), self.sizes[layer]
+        old, certain = self.state(feed.seq, layer), len(feed.tokens) - drafts
+        first = (feed.start + len(feed.tokens) - 1) // size
+        for draft in range(drafts + 1):
+            state = feed.part(0, certain + draft).advance(layer, old)["state"]
+            self.rows[table[first + draft]].flat[: len(state)] = state
+        column = first + accepted - certain
+        edge = (feed.start + accepted) // size * size
+        if edge >= feed.start + certain:  # the worker files the state at an edge that was passed
+            at_edge = first + edge - feed.start - certain
+            self.rows[table[edge // size - 1]] = self.rows[table[at_edge]]
+        self.state_columns[feed.seq] = column
+
+    def _copy_blocks(self) -> None:
+        """A hit that ends inside a block makes the manager ask for a copy."""
+        copies, held = self.manager.take_kv_cache_block_copies()
+        for each in copies:
+            self.rows[each.dst_block_id] = self.rows[each.src_block_id]
+        self.manager.block_pool.free_blocks(held)
 
     def release(self, seq: int) -> None:
         self.live[seq].status = requests.RequestStatus.FINISHED_STOPPED
@@ -152,14 +226,17 @@ class Vllm(Adapter):
         return rows[:, 0], rows[:, 1]
 
     def state(self, seq: int, layer: int) -> Mapping[str, Array] | None:
-        """A state lives in the block of the last token that it has taken in."""
         if not (length := self.live[seq].num_computed_tokens):
             return None
-        return {"state": self.rows[self._slots(seq, layer, length - 1, length)[0][0]].flat[:4]}
+        column = self.state_columns.get(seq, (length - 1) // self.sizes[layer])
+        return {"state": self.rows[self._table(seq, layer)[column]].flat[:4]}
 
     def used(self) -> int:
         return int(len(self.rows) - 1 - self.manager.block_pool.get_num_free_blocks())
 
+    def _table(self, seq: int, layer: int) -> Array:
+        return np.array(self.manager.get_block_ids(str(seq))[layer], np.int64)
+
     def _slots(self, seq: int, layer: int, start: int, stop: int) -> tuple[Array, Array]:
-        table = np.array(self.manager.get_block_ids(str(seq))[layer], np.int64)
-        return table[np.arange(start, stop) // self.size], np.arange(start, stop) % self.size
+        columns, offsets = np.divmod(np.arange(start, stop), self.sizes[layer])
+        return self._table(seq, layer)[columns], offsets
