@@ -15,6 +15,7 @@ from benchmarks import (
     codecs,
     conversations,
     crowds,
+    oracle,
     prefixes,
     quality,
     soak,
@@ -47,6 +48,7 @@ BENCHMARKS = {
             traces.traffic,
             traces.replay,
         ),
+        oracle.mutants,
     )
 }
 PACKAGES = ("numpy", "numba", "llama-cpp-python", "torch", "transformers", "vllm")

@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 from mlx_lm.generate import BatchGenerator
-from mlx_lm.models import llama, llama4
+from mlx_lm.models import llama4, qwen2
 from mlx_lm.models.cache import LRUPromptCache, make_prompt_cache
 
 SIZES = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 64, "rms_norm_eps": 1e-5}
@@ -10,8 +10,10 @@ SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32}
 TOKENS = list(range(1, 41))
 
 
-def tiny_llama():
-    return llama.Model(llama.ModelArgs(model_type="llama", num_hidden_layers=1, **SIZES))
+def tiny_qwen2():
+    return qwen2.Model(
+        qwen2.ModelArgs.from_dict(SIZES | {"model_type": "qwen2", "num_hidden_layers": 1})
+    )
 
 
 def tiny_llama4():
@@ -44,7 +46,7 @@ def a_hit_behind_a_chunk_gives_wrong_logits():
 
 def a_prompt_that_is_cached_whole_cannot_be_served():
     """The steps of the server: a request ends, and the next is all of its tokens."""
-    generator, prompts = BatchGenerator(tiny_llama()), LRUPromptCache()
+    generator, prompts = BatchGenerator(tiny_qwen2()), LRUPromptCache()
     generator.insert([TOKENS], [1])
     (ended,) = generator.next_generated()
     prompts.insert_cache("model", ended.all_tokens, ended.prompt_cache)
@@ -59,7 +61,7 @@ def a_prompt_that_is_cached_whole_cannot_be_served():
 
 
 def kept_tokens_are_seen_only_by_steps_of_one_token():
-    model = tiny_llama()
+    model = tiny_qwen2()
 
     def last(first_token, size):
         tokens = [first_token, *TOKENS[1:]]

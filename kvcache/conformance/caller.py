@@ -93,6 +93,8 @@ class Caller:
         model, setup = self.live[seq], self.setup
         careful, total = self.prompts.chance(0.85), len(model.rows) + len(model.prompt)
         marks = [total - 1, *self._options[seq].get("checkpoint_at", [])]
+        if self.prompts.chance(0.3):  # other requests have used up the step's budget
+            marks.append(self.random.randint(0, total))
         if "block_reuse" in setup.promises:
             marks.append((total - 1) // setup.block_size * setup.block_size)
         while left := len(model.prompt):

@@ -17,7 +17,7 @@ Prompt: TypeAlias = tuple[list[int], dict[str, Any]]
 """Tokens, and the other arguments of `begin`."""
 
 OPTIONS = IDENTITY[1:]
-_HIDDEN_SIZES = (64, 128, 256, 256, 512)  # what engines grow their buffers by, or count up to
+HIDDEN_SIZES = (64, 128, 256, 256, 512)  # what engines grow their buffers by, or count up to
 
 
 class Prompts:
@@ -32,7 +32,7 @@ class Prompts:
             setup.checkpoint_interval,
             *filter(None, [*reaches, setup.exact_recent, setup.sinks]),
         ]
-        self._hidden = [size for size in _HIDDEN_SIZES if 2 * size < setup.capacity]
+        self._hidden = [size for size in HIDDEN_SIZES if 2 * size < setup.capacity]
 
     def chance(self, probability: float) -> bool:
         """A whole number decides, since Hypothesis draws those evenly, and shrinks to False."""

@@ -7,7 +7,7 @@ state machine with one whose every choice Hypothesis draws.
 from collections.abc import Callable
 
 from kvcache.conformance.caller import Caller
-from kvcache.conformance.prompts import OPTIONS, fitted
+from kvcache.conformance.prompts import HIDDEN_SIZES, OPTIONS, fitted
 
 Scenario = Callable[[Caller], None]
 
@@ -88,6 +88,20 @@ def decode(caller: Caller) -> None:
     if (seq := caller.some_sequence()) is not None:
         caller.grow(seq, caller.prompts.size(len(caller.live[seq].rows)))
         caller.grow(seq, caller.random.choice([0, 2, caller.setup.block_size + 1]), most=1)
+
+
+def long_answer(caller: Caller) -> None:
+    """Pass a round number of tokens one by one; go back behind it, and pass it in one step."""
+    edges = [size for size in (*HIDDEN_SIZES, 1024) if size + 8 < caller.setup.capacity]
+    if not edges or (seq := caller.begin(*caller.prompt())) is None:
+        return
+    caller.prefill(seq)
+    edge, model = caller.random.choice(edges), caller.live[seq]
+    caller.grow(seq, edge - 2 - len(model.rows))
+    caller.grow(seq, 4, most=1)
+    caller.random.choice([fork, save, release, speculation])(caller)
+    if caller.do("truncate", seq, edge - caller.random.randint(0, 2)):
+        caller.grow(seq, 4, most=4)
 
 
 def batch(caller: Caller) -> None:
@@ -266,6 +280,6 @@ WEIGHTS: dict[Scenario, int] = {
     edit: 2,
     chain: 2,
     **dict.fromkeys([distant_difference, echo, decode, batch, abort, fill, fork, truncate], 1),
-    **dict.fromkeys([speculation, detour, save, restore, restart, release, churn], 1),
+    **dict.fromkeys([long_answer, speculation, detour, save, restore, restart, release, churn], 1),
 }
 """Every scenario, and how often `check` picks it."""

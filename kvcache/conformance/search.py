@@ -25,7 +25,7 @@ _DEFAULT_SECONDS = 45
 _SHRINK_SECONDS = 6
 _MOST_DEATHS = 3  # of the engine in one set-up, before the others get its turns
 _SCENARIOS = 16  # in an ordinary example
-_ENLARGED_EVERY, _ENLARGED_SCENARIOS = 12, 10
+_ENLARGED_EVERY, _ENLARGED_SCENARIOS = 12, 8
 _LONG_LIVED_EVERY, _LONG_LIVED_SCENARIOS = 40, 240
 
 
@@ -165,7 +165,7 @@ class _Search:
         if self._enlarges and self._done % _ENLARGED_EVERY == _ENLARGED_EVERY // 2:
             try:
                 runner = Runner(self._engine, self._description, self._description.enlarged(setup))
-                return runner, self._plot(_ENLARGED_SCENARIOS)
+                return runner, [scenarios.long_answer, *self._plot(_ENLARGED_SCENARIOS)]
             except InvalidInputError:  # this cache cannot be built so large
                 self._enlarges = False
         runner = Runner(self._engine, self._description, setup)

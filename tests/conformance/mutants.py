@@ -12,7 +12,7 @@ from random import Random
 import numpy as np
 
 import kvcache as kv
-from kvcache.conformance import Adapter, Refused, Setup
+from kvcache.conformance import Adapter, Refused, Setup, check
 from tests.conformance import block_manager
 
 TREE = ast.parse(Path(block_manager.__file__).read_text())
@@ -172,8 +172,9 @@ def right_transcript(seed):
     return list(transcript(block_manager.BlockManager, seed))
 
 
+@functools.cache
 def behaviour(number, seeds=12):
-    """ "same", "different" or "hangs"."""
+    """Whether a caller sees the "same" as of the right cache, something "different", or "hangs"."""
 
     def give_up(*_):
         raise TimeoutError
@@ -194,3 +195,15 @@ def behaviour(number, seeds=12):
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, handler)
+
+
+def outcome(number, seed):
+    """How a mutant fares with the default settings, stopping at the first finding."""
+    acts = behaviour(number)
+    target = f"{__name__}:Mutant{number}"
+    try:
+        # A child process takes a second to start, so only a mutant that hangs gets one.
+        report = check(target, seed=seed, max_findings=1, isolate=acts == "hangs")
+    except kv.InvalidInputError:
+        return "cannot be built"
+    return "caught" if report.findings else "same" if acts == "same" else "survived"

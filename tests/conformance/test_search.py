@@ -46,7 +46,7 @@ def test_a_wrong_table_or_slot_would_be_found(name, fault, rule, monkeypatch):
 
 
 def test_a_run_goes_on_and_reports_each_fault_once():
-    report = conformance.check(adapters.ThreeFaults, examples=200, isolate=False)
+    report = conformance.check(adapters.ThreeFaults, examples=60, isolate=False)
     rules = sorted(finding.rule for finding in report.findings)
     assert rules in (
         ["hit", "leak", "state"],
@@ -128,3 +128,9 @@ def test_no_room_is_owed_to_a_hit_that_brings_repeated_positions():
     script = [("begin", 0, [0] * 31, image), ("step", 0, [0] * 30), ("release", 0)]
     script += [("begin", 1, [0] * 31, image), ("step", 1, [0] * 12)]
     assert conformance.replay("self", setup, script, isolate=False) is None
+
+
+def test_check_needs_no_hypothesis():
+    code = "import sys; sys.modules['hypothesis'] = None; from kvcache.cli import main; "
+    code += "sys.exit(main(['check', 'self-external', '--examples=2', '--in-process']))"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0

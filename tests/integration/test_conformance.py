@@ -45,11 +45,41 @@ def test_transformers_goes_wrong_only_in_cropping():
     assert not conformance.check("transformers", examples=100, without=["truncate"]).findings
 
 
-@pytest.mark.parametrize(("engine", "count"), [("llama_cpp", 5), ("transformers", 4)])
-def test_each_listed_fault_is_confirmed_by_the_engine_alone(engine, count):
+def test_the_hybrid_memory_of_llama_cpp_goes_wrong_only_in_rolling_back():
+    report = conformance.check("llama.cpp-hybrid", examples=18, max_findings=2)
+    assert [finding.setup.options for finding in report.findings] == [{"n_rs_seq": 3}] * 2
+    without = ["fork", "truncate"]
+    assert not conformance.check("llama.cpp-hybrid", examples=18, without=without).findings
+
+
+def test_a_default_run_finds_that_a_hit_in_mlx_lm_can_lie_behind_a_chunk():
+    report = conformance.check("mlx-lm")
+    (finding,) = (
+        finding
+        for finding in report.findings
+        if getattr(finding.setup.layers[0], "chunk", None)
+        and not any(name == "truncate" for name, *_ in finding.operations)
+    )
+    assert finding.rule == "attention"
+    assert [name for name, *_ in finding.operations].count("begin") == 2
+
+
+def test_openvino_goes_wrong_only_on_a_hybrid_model():
+    (finding,) = conformance.check("openvino", examples=8, max_findings=1).findings
+    assert (finding.rule, finding.setup.options["hybrid"]) == ("logits", True)
+    assert not conformance.check("openvino-attention", examples=6).findings
+
+
+@pytest.mark.parametrize(
+    ("engine", "present", "mended"),
+    [("llama_cpp", 8, 0), ("transformers", 4, 0), ("mlx_lm", 3, 0), ("openvino", 2, 2)],
+)
+def test_each_listed_fault_is_confirmed_by_the_engine_alone(engine, present, mended):
     script = Path(__file__).parents[2] / "docs" / "findings" / f"{engine}_faults.py"
     assert "kvcache" not in script.read_text()
     out = subprocess.run(
         [sys.executable, script], capture_output=True, text=True, check=True
     ).stdout
-    assert [line.split()[0] for line in out.splitlines()] == ["present"] * count
+    assert [line.split()[0] for line in out.splitlines()] == ["present"] * present + [
+        "absent"
+    ] * mended
