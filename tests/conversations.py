@@ -24,6 +24,10 @@ class Mix:
     edit: float = 0
     regenerate: float = 0
     leave: float = 0.02
+    reminder: int = 0
+    """Tokens at the end of each prompt, which the history leaves out."""
+    retrieved: int = 0
+    """Text before each question, which the history leaves out."""
     in_turns: bool = False
     varied: bool = False
     """Whether each conversation has only some of these habits."""
@@ -35,6 +39,8 @@ KINDS = {
     "thinking": Mix(thoughts=800),
     "tool loops": Mix(thoughts=200, tool_calls=6, leave=0.15),
     "edits and regenerations": Mix(edit=0.25, regenerate=0.25),
+    "reminders": Mix(reminder=100),
+    "retrieved text": Mix(retrieved=2000),
     "users come and go": Mix(leave=0.2),
     "all at once": Mix(
         thoughts=500,
@@ -71,7 +77,9 @@ class Conversations:
         history = self._system + self._text(mix.opening)
         while True:
             question = self._text(mix.question)
-            said = yield from self._turn(mix, history + USER + question + END)
+            found = self._text(mix.retrieved) if mix.retrieved else []
+            asked = found + question + [9] * mix.reminder
+            said = yield from self._turn(mix, history + USER + asked + END)
             while self._happens(mix.edit + mix.regenerate):
                 if self._happens(mix.edit / (mix.edit + mix.regenerate)):
                     kept = self._random.integers(len(question))

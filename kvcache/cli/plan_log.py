@@ -93,7 +93,8 @@ def _reuse_findings(requests: list[Request]) -> Iterator[str]:
         cached, number, reused = max(lost)
         others = f" ({len(lost):,} requests lost reuse in this way)" if lost[1:] else ""
         count = f"{reused:,} of {cached:,} tokens" if cached else "nothing"
-        yield f"request {-number:,} reused {count}, though its prompt was cached{others}: {cause}"
+        was = "seems to have been" if requests[-number - 1].is_a_guess else "was"
+        yield f"request {-number:,} reused {count}, though its prompt {was} cached{others}: {cause}"
 
 
 def _as_json(log: Log, findings: list[str]) -> dict[str, object]:

@@ -97,25 +97,23 @@ class Caller:
             marks.append(self.random.randint(0, total))
         if "block_reuse" in setup.promises:
             marks.append((total - 1) // setup.block_size * setup.block_size)
+        if len(model.prompt) > 4 * setup.max_batch:
+            self.hurry(seq, len(model.prompt) - 2 * setup.max_batch)
         while left := len(model.prompt):
             at, interval = len(model.rows), setup.checkpoint_interval
             stops = [interval - at % interval, setup.max_batch, *(mark - at for mark in marks)]
             count = min(n for n in stops if n > 0) if careful and left > 1 else left
-            if left > 4 * setup.max_batch and self.hurry(seq, left - 2 * setup.max_batch):
-                continue
             if not self.do("step", seq, [0] * count):
                 return
 
-    def hurry(self, seq: int, count: int) -> bool:
-        """Add some of `count` tokens in one step, as many as the cache will take."""
+    def hurry(self, seq: int, count: int) -> None:
+        """Add `count` tokens in one step if the cache takes that, or else in whole batches."""
         model, setup = self.live[seq], self.setup
-        aligned = count - (len(model.rows) + count) % setup.checkpoint_interval
-        sizes = {count, aligned, min(count, setup.max_batch)}
-        return any(
-            self.do("step", seq, self.prompts.tokens(size))
-            for size in sorted(sizes, reverse=True)
-            if size > 0
-        )
+        stop = len(model.rows) + count
+        for size in sorted({count, count - stop % setup.checkpoint_interval}, reverse=True):
+            if size > 0 and self.do("step", seq, self.prompts.tokens(size)):
+                break
+        self.grow(seq, stop - len(model.rows), setup.max_batch)
 
     def grow(self, seq: int, count: int, most: int | None = None) -> None:
         """Add `count` tokens, in steps of at `most` so many."""

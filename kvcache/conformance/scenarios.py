@@ -244,8 +244,7 @@ def churn(caller: Caller) -> None:
         tokens, options = prompts.stranger(length) if "prompt" in caller.features else ([], {})
         if (seq := caller.begin(tokens, options, spared=oldest)) is None:
             return
-        while (left := length - len(caller.live[seq].rows)) and caller.hurry(seq, left):
-            pass
+        caller.hurry(seq, length - len(caller.live[seq].rows))
         caller.do("release", seq)
         if prompts.chance(0.3):
             caller.ask(*random.choice(prompts.sent[-12:]))

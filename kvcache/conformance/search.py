@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvcache._util import inputs
 from kvcache._util.extras import require
@@ -24,9 +24,19 @@ from kvcache.errors import InvalidInputError
 _DEFAULT_SECONDS = 45
 _SHRINK_SECONDS = 6
 _MOST_DEATHS = 3  # of the engine in one set-up, before the others get its turns
-_SCENARIOS = 16  # in an ordinary example
-_ENLARGED_EVERY, _ENLARGED_SCENARIOS = 12, 8
-_LONG_LIVED_EVERY, _LONG_LIVED_SCENARIOS = 40, 240
+
+
+class _Kind(NamedTuple):
+    """Of example. It has so many `scenarios`, or fewer if those take more `operations`."""
+
+    scenarios: int
+    operations: int
+    every: int = 1
+
+
+_ORDINARY = _Kind(16, 100)
+_ENLARGED = _Kind(8, 150, every=12)
+_LONG_LIVED = _Kind(120, 4000, every=40)
 
 
 def check(
@@ -116,7 +126,7 @@ class _Search:
         self._triage = Triage(target, engine, self._description, seed, shrinking)
         self._findings = self._triage.findings
         self._random = Random(seed)
-        self._turns: list[int] = []
+        self._turns: dict[_Kind, list[int]] = collections.defaultdict(list)
         self._turn = 0  # the number of the present example's set-up
         self._avoided: dict[int, set[frozenset[str]]] = collections.defaultdict(set)
         self._deaths: collections.Counter[int] = collections.Counter()
@@ -142,16 +152,16 @@ class _Search:
         return "the engine kept hanging" if self._hangs > 1 else None
 
     def _example(self) -> None:
-        if not self._turns:  # each set-up gets its turn before any has a second
-            every = range(len(self._description.setups))
-            usable = [turn for turn in every if self._deaths[turn] < _MOST_DEATHS] or list(every)
-            self._turns = self._random.sample(usable, len(usable))
-        self._turn = self._turns.pop()
-        runner, plot = self._start(self._description.setups[self._turn])
+        kind = next(
+            kind
+            for kind in (_LONG_LIVED, *[_ENLARGED] * self._enlarges, _ORDINARY)
+            if self._done % kind.every == kind.every // 2
+        )
+        runner = self._start(kind)
         caller = Caller(runner, self._features(), self._random)
         try:
-            for scenario in plot:
-                if time.monotonic() < self._deadline:
+            for scenario in self._plot(kind):
+                if len(runner.trace) < kind.operations and time.monotonic() < self._deadline:
                     scenario(caller)
             scenarios.wind_down(caller)
         except Violation as violation:
@@ -160,29 +170,31 @@ class _Search:
             self._avoided[self._turn] |= self._triage.record(runner.setup, runner.trace, violation)
         self._tally += runner.tally
 
-    def _start(self, setup: Setup) -> tuple[Runner, Iterable[scenarios.Scenario]]:
-        """A new cache and what will happen to it. Most examples are small and short."""
-        if self._enlarges and self._done % _ENLARGED_EVERY == _ENLARGED_EVERY // 2:
+    def _start(self, kind: _Kind) -> Runner:
+        """A new cache. In each kind of example, every set-up gets a turn before any has two."""
+        if not (turns := self._turns[kind]):
+            every = range(len(self._description.setups))
+            usable = [turn for turn in every if self._deaths[turn] < _MOST_DEATHS] or list(every)
+            turns += self._random.sample(usable, len(usable))
+        self._turn = turns.pop()
+        setup = self._description.setups[self._turn]
+        if kind is _ENLARGED:
             try:
-                runner = Runner(self._engine, self._description, self._description.enlarged(setup))
-                return runner, [scenarios.long_answer, *self._plot(_ENLARGED_SCENARIOS)]
+                return Runner(self._engine, self._description, self._description.enlarged(setup))
             except InvalidInputError:  # this cache cannot be built so large
                 self._enlarges = False
-        runner = Runner(self._engine, self._description, setup)
-        if self._done % _LONG_LIVED_EVERY == _LONG_LIVED_EVERY // 2:
-            return runner, self._long_life()
-        return runner, self._plot(_SCENARIOS)
+        return Runner(self._engine, self._description, setup)
 
-    def _plot(self, count: int) -> list[scenarios.Scenario]:
+    def _plot(self, kind: _Kind) -> Iterator[scenarios.Scenario]:
+        """A long life is thousands of allocations in one cache, which is never restarted."""
+        if kind is _ENLARGED:
+            yield scenarios.long_answer
         weights = scenarios.WEIGHTS
-        return self._random.choices(list(weights), list(weights.values()), k=count)
-
-    def _long_life(self) -> Iterator[scenarios.Scenario]:
-        """Thousands of allocations in one cache, which is therefore never restarted."""
-        for scenario in self._plot(_LONG_LIVED_SCENARIOS // 2):
-            yield scenarios.churn
-            if scenario is not scenarios.restart:
-                yield scenario
+        for each in self._random.choices(list(weights), list(weights.values()), k=kind.scenarios):
+            if kind is _LONG_LIVED:
+                yield scenarios.churn
+            if kind is not _LONG_LIVED or each is not scenarios.restart:
+                yield each
 
     def _features(self) -> frozenset[str]:
         """A random subset, since one feature can hide another's fault.

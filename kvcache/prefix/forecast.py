@@ -2,11 +2,12 @@
 
 A request is a *turn* of a conversation. It leaves a *landmark* in the prefix tree, near its
 prompt's end, and a later prompt that passes the landmark belongs to the same conversation. That
-one shows which bet was right, withdraws them all, and places its own.
+one shows which bet was right, withdraws them all, and places its own. Some programs rewrite more
+than a prompt's end, so a turn that missed also leaves an *early landmark*, among its first tokens.
 """
 
 from bisect import insort
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -49,6 +50,11 @@ class Turn:
     middle: int = 0
     """Where the last message may have begun, if the prompt brought more than that."""
     landmark: int = 0
+    early_landmark: int = 0
+    is_drifting: bool = False
+    """Whether it came by an early landmark."""
+    after_answer: int = 0
+    """Where its match would end with the last answer added, as the history will have it."""
     hints: dict[int, Hint] = field(default_factory=dict)
     """By length, those of `checkpoint_at` that have no checkpoint yet."""
     conversation: "Conversation | None" = None
@@ -92,6 +98,7 @@ class Forecast:
         self._tail, self._message, self._pass = (-(-n // unit) for n in (_TAIL, _MESSAGE, _PASS))
         self._habits = Habits()
         self._requests = self._longest = 0.0
+        self._dropped: deque[int] = deque(maxlen=8)  # lengths that prompts lost from their ends
         self._hints_seen: OrderedDict[bytes, None] = OrderedDict()
 
     def begin(
@@ -104,6 +111,7 @@ class Forecast:
         turn.partings = {
             FollowUp.RESEND: resend,
             FollowUp.TAIL: tail,
+            FollowUp.FURTHER: matched,
             FollowUp.EDIT: matched,
             FollowUp.REWIND: max([tail, *(at for at in hints if at <= resend + 1)]),
         }
@@ -113,6 +121,10 @@ class Forecast:
             turn.middle = middle
         if (landmark := match.last_landmark()) and (last := landmark.conversation.last_turn):
             self._follow(turn, last, landmark, matched)
+        nearest = match.last_checkpoint(matched)
+        missed = matched - (nearest.length if nearest else 0) > max(self._reach, self._message)
+        if (missed or turn.is_drifting) and matched + self._tail < turn.landmark:
+            turn.early_landmark = matched + self._tail
         # Short requests that lead to nothing, such as for a title, hardly age the others.
         step = 1 if turn.number else min(resend / self._pass, 1)
         self._requests += step
@@ -126,13 +138,14 @@ class Forecast:
 
     def catch_up(self, turn: Turn, matched: int) -> None:
         """More of a turn's prompt has been cached since it began."""
-        turn.partings[FollowUp.EDIT] = matched
+        turn.partings[FollowUp.FURTHER] = turn.partings[FollowUp.EDIT] = matched
 
     def lengths(self, turn: Turn) -> list[int]:
         """Where a turn should take checkpoints, besides at its hints and its end."""
         resend, tail = turn.partings[FollowUp.RESEND], turn.partings[FollowUp.TAIL]
-        needs_tail = self._reach < self._tail and resend + 1 >= self._message
-        return [resend, *filter(None, [turn.middle, tail * needs_tail])]
+        needs_tail = self._reach < resend - tail and resend + 1 >= self._message
+        further = turn.partings[FollowUp.FURTHER] * turn.is_drifting
+        return [resend, *filter(None, [turn.middle, further, tail * needs_tail])]
 
     def note_checkpoint(self, turn: Turn, checkpoint: Checkpoint, share: float = 0) -> None:
         """A turn has taken a checkpoint, or found one there already.
@@ -158,7 +171,7 @@ class Forecast:
         chances = self._habits.chances(turn.kind, turn.tally)
         stakes = [(length, chances[how]) for how, length in turn.partings.items()]
         if turn.middle:
-            stakes.append((turn.middle, chances[FollowUp.EDIT]))
+            stakes.append((turn.middle, chances[FollowUp.FURTHER] + chances[FollowUp.EDIT]))
         totals: dict[Checkpoint, float] = {}
         for length, chance in stakes:
             if checkpoint := cursor.last_checkpoint(length + self._reach):
@@ -173,43 +186,64 @@ class Forecast:
             self._value_exactness(last)
         self.place_bets(turn, cursor)
         self._habits.note_end(turn.kind)
-        place = cursor.back_to(turn.landmark or cursor.length)
-        node, turn.landmark = place.find()
         conversation = turn.conversation or Conversation()
         conversation.last_turn, turn.ended_at = turn, self._requests
-        if (old := place.last_landmark()) and old.length == turn.landmark:
-            old.conversation = conversation
-        else:
-            insort(node.landmarks, Landmark(turn.landmark, conversation), key=by_length)
+        turn.landmark = _mark(cursor.back_to(turn.landmark or cursor.length), conversation)
+        if turn.early_landmark:
+            turn.early_landmark = _mark(cursor.back_to(turn.early_landmark), conversation)
 
     def _follow(self, turn: Turn, last: Turn, landmark: Landmark, matched: int) -> None:
         """Learn from the `last` turn, settle its bets, and take over what still holds."""
         served = (how for how, at in last.partings.items() if at - self._reach <= matched)
         how = min(served, default=FollowUp.REWIND)
         wait = self._requests - last.ended_at
-        turn.tally = self._habits.note_follow_up(last.kind, how, wait, last.tally)
+        turn.is_drifting = landmark.length == last.early_landmark
+        begins_to_drift = turn.is_drifting and not last.is_drifting
+        own = NO_TALLY if begins_to_drift else last.tally  # its habits have changed
+        turn.tally = self._habits.note_follow_up(last.kind, how, wait, own)
         turn.number = last.number + 1
 
         is_repeat = matched == turn.partings[FollowUp.RESEND] == last.partings.get(FollowUp.RESEND)
         if is_repeat:
             turn.landmark, turn.middle = last.landmark, last.middle
-        if is_repeat or how is FollowUp.EDIT:
+        was_edit = how in (FollowUp.FURTHER, FollowUp.EDIT) and not last.is_drifting
+        if is_repeat or was_edit:
             turn.partings[FollowUp.EDIT] = min(last.partings.get(FollowUp.EDIT, 0), matched)
         if (is_repeat or how is FollowUp.NEXT) and FollowUp.REWIND in last.partings:
             # Nothing was dropped, so a loop of tool calls may be going on from where it began.
             turn.partings[FollowUp.REWIND] = last.partings[FollowUp.REWIND]
+        self._learn_tail(turn, last, matched)
+        answer = last.partings[FollowUp.NEXT] - last.partings.get(FollowUp.RESEND, 0) - 1
+        turn.after_answer = matched + answer
 
+        if turn.is_drifting:
+            turn.middle = 0
+            if matched >= last.after_answer and matched < turn.after_answer < turn.landmark:
+                turn.partings[FollowUp.FURTHER] = turn.after_answer
+        if begins_to_drift:  # so far it could be another user with the same document
+            return
         left_over = []
         for bet in [*last.bets, *last.other_bets]:
             self._ranking.withdraw(bet, 1 - _LEFT_OVER)
             if bet.chance * _LEFT_OVER > LEAST_DEMAND:
                 left_over.append(bet._replace(chance=bet.chance * _LEFT_OVER))
         last.bets, last.other_bets = [], []
-        if landmark.length == last.landmark:
+        if landmark.length in (last.landmark, last.early_landmark):
             turn.other_bets = left_over
         else:  # it went back, and the branch that it left may yet go on as a conversation
             landmark.conversation = Conversation(last)
         turn.conversation = landmark.conversation
+
+    def _learn_tail(self, turn: Turn, last: Turn, matched: int) -> None:
+        """A program may end each prompt with a reminder of one length, and later drop it."""
+        dropped = last.partings.get(FollowUp.RESEND, 0) - matched
+        if dropped <= self._tail:
+            return
+        tail = turn.partings[FollowUp.RESEND] - dropped
+        if dropped in self._dropped and tail > matched:
+            turn.partings[FollowUp.TAIL] = turn.landmark = tail
+            turn.partings[FollowUp.REWIND], turn.middle = tail, 0
+        self._dropped.append(dropped)
 
     def _value_exactness(self, checkpoint: Checkpoint) -> None:
         """An exact hit saves a pass and keeps the same bits, however few tokens it gains."""
@@ -234,3 +268,13 @@ class Forecast:
         if hint := turn.hints.pop(checkpoint.length, None):
             checkpoint.least_gain = max(checkpoint.least_gain, hint.least_gain)
             turn.other_bets.append(self._ranking.bet(checkpoint, hint.chance))
+
+
+def _mark(place: PrefixCursor, conversation: Conversation) -> int:
+    """Leave a landmark, and return its length."""
+    node, length = place.find()
+    if (old := place.last_landmark()) and old.length == length:
+        old.conversation = conversation
+    else:
+        insort(node.landmarks, Landmark(length, conversation), key=by_length)
+    return length

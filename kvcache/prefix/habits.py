@@ -18,9 +18,11 @@ class FollowUp(IntEnum):
     """At the prompt's end: it asks again, or its history has the answer without the thoughts."""
     TAIL = 2
     """A few tokens before that: its history leaves out the tag that opened the thoughts."""
-    EDIT = 3
+    FURTHER = 3
+    """Further on than the last request matched: retrieved text or a reminder has moved along."""
+    EDIT = 4
     """Where the last message began."""
-    REWIND = 4
+    REWIND = 5
     """Further back, as when a template drops all the thoughts of a loop of tool calls."""
 
 
@@ -36,7 +38,7 @@ Tally = tuple[float, ...]
 """How often each `FollowUp` was seen."""
 NO_TALLY: Tally = (0.0,) * len(FollowUp)
 
-_PRIOR: Tally = (4, 1.5, 1.5, 0.5, 0.5)  # what is believed before any traffic, as so many requests
+_PRIOR: Tally = (4, 1.5, 1.5, 0.25, 0.25, 0.5)  # the belief before any traffic, in requests
 _MEMORY, _CONVERSATION_MEMORY = 128, 8  # in follow-ups
 _PRIOR_RETURNS = 0.4, 0.9  # how often a first turn, and a later one, is believed to be followed up
 _PRIOR_TURNS = 6  # a rate of return is trusted after about this many turns

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from kvcache.servers.dialects import Choice, Reply
 
 _UNLIKELY = -6.0  # a logprob below this is mostly rounding
-_STRETCH = 8  # tokens, over which gaps are averaged
+_STRETCH = 8  # the fewest tokens over which gaps are averaged
 _LEAST_GAP, _MOST_GAP = 0.12, 0.25
 _LEAST_RATE, _MOST_RATE = 0.04, 0.12  # at which rounding changes a greedy token
 _CHANCE = 1e-4
@@ -44,8 +44,10 @@ def compare(reference: Reply, warm: Reply, characters_per_token: float) -> Diffe
             gaps.append(gap)
         if one.token != other.token:
             break
-    starts = range(max(len(gaps) - _STRETCH, 0) + 1) if gaps else ()
-    worst = max((statistics.fmean(gaps[at : at + _STRETCH]) for at in starts), default=None)
+    # The worst stretch of a long answer is larger by chance, so stretches grow with the answer.
+    stretch = max(_STRETCH, len(gaps) // 2)
+    starts = range(max(len(gaps) - stretch, 0) + 1) if gaps else ()
+    worst = max((statistics.fmean(gaps[at : at + stretch]) for at in starts), default=None)
     # An answer that was cut off inside a character ends in a replacement for it.
     texts = [reply.text.rstrip("\ufffd") for reply in (reference, warm)]
     agrees = [one == other for one, other in zip(*texts, strict=False)]
@@ -73,9 +75,13 @@ class ByLogprobs:
     most_trials = 5
 
     def __init__(self, controls: Sequence[Difference], probes: Sequence[Difference]) -> None:
-        """A quantised cache rounds coarsely in every probe, which raises the tolerance a little."""
+        """A quantised cache rounds coarsely in every probe, which raises the tolerance.
+
+        A usual gap above `_MOST_GAP` is no rounding, but a fault that shows in most probes.
+        """
         self.usual, noise = _median_gap(probes), _median_gap(controls)
-        self.tolerance = max(min(3 * self.usual, _MOST_GAP), _LEAST_GAP, 3 * noise)
+        most = _MOST_GAP if self.usual > _MOST_GAP else max(_MOST_GAP, 2 * self.usual)
+        self.tolerance = max(min(3 * self.usual, most), _LEAST_GAP, 3 * noise)
         self.doubt = None
         if max(self.usual, noise) > _LEAST_GAP / 2:
             self.doubt = (

@@ -96,7 +96,8 @@ class Client:
             self._learn_sizes(half, self.ask(half, tokens=1))
             if _SHORTEST <= counted < 0.97 * self._estimate([prompt]):
                 return counted
-        raise InvalidInputError(f"the server takes no prompt of even {_SHORTEST} tokens{refusal}")
+        why = refusal or ": it counts fewer, so it cuts prompts in silence or its counts are wrong"
+        raise InvalidInputError(f"the server takes no prompt of even {_SHORTEST} tokens{why}")
 
     def _learn_sizes(self, large: str, second: Reply) -> None:
         small, first = self._smallest

@@ -53,6 +53,7 @@ class Connection:
         self._timeout = timeout
         self._started, self._lock = time.monotonic(), threading.Lock()
         self._client = httpx.Client(trust_env=address.host not in _LOOPBACK)
+        self._client.headers["Content-Type"] = "application/json"
         self.key_variable: str | None = None
         self._key = ""
         self._use_key(OWN_KEY)
@@ -116,10 +117,11 @@ class Connection:
 
     def _exchange(self, url: Any, body: object, timeout: float, left: float) -> tuple[Any, bytes]:
         httpx, method, data = self._httpx, "GET" if body is None else "POST", bytearray()
+        sent = None if body is None else json.dumps(body)  # as ASCII, even for half an emoji
         deadline = time.monotonic() + min(timeout, left)
         limits = httpx.Timeout(min(timeout, left), connect=min(timeout, left, 10))
         try:
-            with self._client.stream(method, url, json=body, timeout=limits) as response:
+            with self._client.stream(method, url, content=sent, timeout=limits) as response:
                 for piece in response.iter_bytes():
                     data += piece
                     if len(data) > _LARGEST_REPLY:

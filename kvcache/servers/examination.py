@@ -21,6 +21,7 @@ from kvcache.servers.script import write_script
 _MOST_CONFIRMED = 3  # one fault often shows in every probe
 _CLEAR_MISS = 0.35  # by timing; the later tokens of a prompt take longer than the earlier ones
 _SHOWN_CHARACTERS = 60
+_MOST_SERVER_ERRORS = 3  # probes in a row
 
 Judge = agreement.ByLogprobs | agreement.ByText
 
@@ -48,6 +49,7 @@ class Examination:
         """What ended the examination early."""
         self._runs: list[_Run] = []
         self._controls: list[Difference] = []
+        self._server_errors = 0
 
     def run(self, prompt_tokens: int | None, answer_tokens: int | None) -> None:
         sizes = choose_sizes(self._client, prompt_tokens, answer_tokens)
@@ -64,12 +66,17 @@ class Examination:
         cause = self.failure
         if not cause:
             try:
-                return action()
+                action()
+                self._server_errors = 0
+                return
             except BadReply as error:
                 cause = error
+                self._server_errors = self._server_errors + 1 if error.status >= 500 else 0
+                if self._server_errors == _MOST_SERVER_ERRORS:  # a proxy answers for a dead server
+                    cause = self.failure = Unreachable(f"the server has stopped working: {error}")
             except (OverBudget, Unreachable) as error:
                 cause = self.failure = error
-        return self.report.not_checked.append(f"{name}: {cause}")
+        self.report.not_checked.append(f"{name}: {cause}")
 
     def _note_limits(self, sizes: Sizes) -> None:
         note = self.report.not_checked.append

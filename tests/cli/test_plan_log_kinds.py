@@ -127,3 +127,16 @@ def test_reuse_that_was_lost_is_a_finding_that_names_the_window(result, log, req
     ] == requests
     (finding,) = found["findings"]
     assert (status, "0 of 5,000" in finding, "window" in finding) == (1, True, True)
+
+
+def test_a_request_whose_context_was_shifted_is_read(cli, tmp_path):
+    (log := tmp_path / "log").write_text(
+        "W slot update_slots: id  0 | task 0 | slot context shift, n_keep = 1, n_left = 510, "
+        "n_discard = 255\n"
+        "I slot print_timing: id  0 | task 0 | \n"
+        "prompt eval time =      25.56 ms /   401 tokens (    0.06 ms per token)\n"
+        "       eval time =     193.26 ms /   300 tokens (    0.64 ms per token)\n"
+        "I slot      release: id  0 | task 0 | stop processing: n_tokens = 445, truncated = 1\n"
+    )
+    (request,) = json.loads(cli("plan", "--log", log, "--json")[1])["requests"]
+    assert (request["prompt_tokens"], request["reused_tokens"]) == (401, 0)

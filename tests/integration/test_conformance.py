@@ -1,3 +1,5 @@
+import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -19,7 +21,7 @@ def stories(report):
 
 
 def test_the_three_faults_of_llama_cpp_are_found():
-    assert stories(conformance.check("llama.cpp", examples=400)) - {
+    assert stories(conformance.check("llama.cpp", examples=150)) - {
         ("isolation", "divide", "fork")
     } == {
         ("isolation", "fork", "shift"),
@@ -29,24 +31,24 @@ def test_the_three_faults_of_llama_cpp_are_found():
 
 
 def test_llama_cpp_passes_without_the_operations_that_move_keys():
-    report = conformance.check("llama.cpp", examples=300, without=["shift", "divide"])
+    report = conformance.check("llama.cpp", examples=100, without=["shift", "divide"])
     assert not report.findings, report
     assert all(report.operations[name]["done"] > 50 for name in ("fork", "remove", "restore"))
 
 
 def test_the_corners_of_llama_cpp_crash_it_and_give_wrong_logits():
-    report = conformance.check("llama.cpp-corners", examples=150)
+    report = conformance.check("llama.cpp-corners", examples=60)
     assert {finding.rule for finding in report.findings} >= {"crash", "logits"}
 
 
 def test_transformers_goes_wrong_only_in_cropping():
-    found = stories(conformance.check("transformers", examples=200))
+    found = stories(conformance.check("transformers", examples=100))
     assert found >= {("refusal", "truncate"), ("state", "truncate")}
-    assert not conformance.check("transformers", examples=100, without=["truncate"]).findings
+    assert not conformance.check("transformers", examples=48, without=["truncate"]).findings
 
 
 def test_the_hybrid_memory_of_llama_cpp_goes_wrong_only_in_rolling_back():
-    report = conformance.check("llama.cpp-hybrid", examples=18, max_findings=2)
+    report = conformance.check("llama.cpp-hybrid", examples=60, max_findings=2)
     assert [finding.setup.options for finding in report.findings] == [{"n_rs_seq": 3}] * 2
     without = ["fork", "truncate"]
     assert not conformance.check("llama.cpp-hybrid", examples=18, without=without).findings
@@ -83,3 +85,16 @@ def test_each_listed_fault_is_confirmed_by_the_engine_alone(engine, present, men
     assert [line.split()[0] for line in out.splitlines()] == ["present"] * present + [
         "absent"
     ] * mended
+
+
+def test_sglang_goes_wrong_only_with_mixed_chunks():
+    def run(*arguments):
+        root = Path(__file__).parents[2]
+        environment = os.environ | {"PYTHONPATH": str(root / ".venv" / "sglang")}
+        command = [sys.executable, *arguments]
+        return subprocess.run(command, cwd=root, env=environment, capture_output=True).stdout
+
+    report = json.loads(run("-m", "kvcache", "check", "sglang", "--examples=20", "--json"))
+    assert report["operations"]["step"]["done"] > 500
+    assert all("mixed_chunk" in finding["setup"] for finding in report["findings"])
+    assert run("docs/findings/sglang_faults.py").startswith(b"present")

@@ -2,9 +2,11 @@ import json
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
+from kvcache.servers import agreement
 from tests.servers.toy import Toy, serving
 
 SLOW = 4e-5  # seconds a token: enough to time a prompt
@@ -116,3 +118,16 @@ def test_the_report_is_readable_text(cli):
     assert (status, "\x1b" in out + err, "[bold]" in out) == (1, False, True)
     assert "at most 300 requests" in err
     assert "Finding 1 (reuse): resend after a long answer" in out
+
+
+def test_the_worst_moment_of_a_long_answer_on_a_4_bit_cache_is_rounding():
+    def reply(gaps):
+        choices = [agreement.Choice("a", {"a": -gap}) for gap in gaps]
+        return SimpleNamespace(choices=choices, text="a" * len(gaps))
+
+    def difference(gaps):
+        return agreement.compare(reply([0] * len(gaps)), reply(gaps), 1)
+
+    judge = agreement.ByLogprobs([], [difference([0.16] * 8)])
+    assert judge.verdict([difference([0.16] * 70 + [0.34] * 8 + [0.16] * 70)] * 3) == "same"
+    assert judge.verdict([difference([0.5] * 150)] * 3) == "wrong"

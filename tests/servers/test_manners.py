@@ -115,3 +115,15 @@ def test_the_key_comes_from_the_environment_and_is_never_shown(cli, check, monke
 )
 def test_arguments_that_do_not_fit_are_refused_before_any_request(cli, arguments, words):
     assert words in refusal(cli, *arguments)
+
+
+def test_a_server_that_dies_behind_a_proxy_is_not_passed(cli):
+    with serving(Toy(intercept=lambda number: number > 36 and (502, {}, b"Bad Gateway"))) as url:
+        status, _, err = cli("check", url)
+    assert (status, "has stopped working" in err) == (2, True)
+
+
+def test_half_an_emoji_is_sent_back_as_it_came(cli):
+    with serving(toy := Toy(models=["m\ud83d"])) as url:
+        assert cli("check", url)[0] == 0
+    assert toy.requests[-1]["model"] == "m\ud83d"

@@ -34,6 +34,7 @@ class LlamaCpp(LlamaContext):
         _setup([8, None], 512, deep=True),
     )
     examples = 400
+    enlarged_capacity = 512
 
     def __init__(self, setup: Setup) -> None:
         window = getattr(setup.layers[0], "window", None)

@@ -30,7 +30,10 @@ LINES = {
     "generated": Line("eval", _TIME),
     "end": Line(
         "processing:",
-        rf"{_TASK}stop processing: n_\w{{4,6}} = (?P<count>{COUNT}), truncated = 0",
+        rf"{_TASK}stop processing: n_\w{{4,6}} = (?P<count>{COUNT}), truncated = (?P<cut>\d)",
+    ),
+    "shift": Line(
+        "n_discard", rf"{_TASK}slot context shift, .{{0,80}}n_discard = (?P<count>{COUNT})"
     ),
     "unrestored": Line("failed", r"failed to load prompt from cache"),
     "launch": Line("launch_slot", rf"{_TASK}processing task"),
@@ -52,9 +55,10 @@ _UNRESTORED = (
     "sliding window. Start llama-server with -np 1 or --swa-full"
 )
 _OLLAMA = (
-    "it has the length of the prompt before it, so it is very likely a resend, and Ollama cannot "
-    "go back once an answer has pushed the model's sliding window (or recurrent state) on. "
-    "No setting helps; llama-server keeps checkpoints for this, and Ollama runs it from 0.30 on"
+    "it has the length of the prompt before it, so it is taken for a resend (ignore this if you "
+    "send unlike prompts of one length). Ollama cannot go back once an answer has pushed the "
+    "model's sliding window (or recurrent state) on. No setting helps; llama-server keeps "
+    "checkpoints for this, and Ollama runs it from 0.30 on"
 )
 
 
@@ -67,6 +71,11 @@ class Request:
     cause: str | None = None
     """Why, if less than half of those was reused."""
 
+    @property
+    def is_a_guess(self) -> bool:
+        """Whether the log only suggests that the prompt was cached."""
+        return self.cause == _OLLAMA
+
 
 @dataclass(slots=True)
 class _Task:
@@ -76,6 +85,8 @@ class _Task:
     computed: int | None = None
     generated: int | None = None
     total: int | None = None
+    discarded: int = 0
+    """By context shifts."""
 
 
 class Reader:
@@ -150,7 +161,12 @@ class Reader:
             self._timed.generated, self._timed = int(event["count"]), None
 
     def _end(self, event: re.Match[str]) -> None:
-        self._task(event).total = int(event["count"])
+        task = self._task(event)
+        if event["cut"] == "0" or task.discarded:  # otherwise tokens are missing, uncounted
+            task.total = int(event["count"]) + task.discarded
+
+    def _shift(self, event: re.Match[str]) -> None:
+        self._task(event).discarded += int(event["count"])
 
     def _unrestored(self, _: re.Match[str]) -> None:
         self._next_cause = _UNRESTORED
