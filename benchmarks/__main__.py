@@ -11,6 +11,7 @@ from pathlib import Path
 from benchmarks import (
     attach,
     attention,
+    batches,
     bookkeeping,
     codecs,
     conversations,
@@ -30,14 +31,9 @@ PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 BENCHMARKS = {
     run.__name__: run
     for run in (
-        *(
-            codecs.bandwidth,
-            attention.decode,
-            attention.formats,
-            attention.turns,
-            attention.threads,
-        ),
-        *(attention.prefill, codecs.quantise, codecs.dequantise, prefixes.prefixes),
+        *(attention.decode, attention.fastest, attention.formats, batches.short, batches.shared),
+        *(attention.turns, attention.threads, attention.prefill, codecs.bandwidth),
+        *(codecs.quantise, codecs.dequantise, prefixes.prefixes),
         *(bookkeeping.crowd, bookkeeping.index, bookkeeping.step, steps.batches, steps.tables),
         *(crowds.growth, startup.startup, soak.soak),
         *(quality.quality, attach.attach, attach.cuts, store.store),

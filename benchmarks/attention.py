@@ -1,4 +1,4 @@
-"""Attention through `Step.attend`, beside ggml and torch."""
+"""Attention through `Step.attend`, beside ggml, ik_llama.cpp and torch."""
 
 import contextlib
 import functools
@@ -35,10 +35,10 @@ def attender(name, k, v, q, threads=1):
     return functools.partial(step.attend, 0, q)
 
 
-def _beside_ggml(name, k, v, q):
+def _beside_ggml(name, k, v, q, ik=False):
     ours = attender(name, k, v, q)
     packed = (kv.quantize(x, name).swapaxes(0, 1) for x in (k, v))
-    with contextlib.closing(ggml.FlashAttention(name, q[0], *packed)) as theirs:
+    with contextlib.closing(ggml.FlashAttention(name, q[0], *packed, ik)) as theirs:
         np.testing.assert_allclose(ours()[0], theirs(), atol=2e-2)  # ggml sums f16 values in f16
         return in_turns(ours, theirs, seconds=0.5)
 
@@ -79,17 +79,34 @@ def decode() -> Table:
     return table
 
 
+def fastest() -> Table:
+    table = Table(
+        "Decode attention beside ik_llama.cpp",
+        "One query token on one thread, beside the fastest CPU attention that we know of, on the "
+        "same bytes. It rounds its queries to 8 bits for a quantised cache, which we do not. "
+        "Each cell is our time, and how many times as fast that is.",
+        ["heads", "tokens", *COMMON_FORMATS],
+    )
+    for heads, kv_heads, dim in [shape for shape in SHAPES if shape[2] == 128]:
+        (k, v), q = normal(2, max(CONTEXTS), kv_heads, dim), normal(1, heads, dim)
+        for tokens in CONTEXTS[1:]:
+            pairs = (_beside_ggml(n, k[:tokens], v[:tokens], q, ik=True) for n in COMMON_FORMATS)
+            cells = (f"{duration(ours)}, {theirs / ours:.2f}×" for ours, theirs in pairs)
+            table.add(f"{heads}/{kv_heads} × {dim}", tokens, *cells)
+    return table
+
+
 def formats() -> Table:
     table = Table(
         "Decode attention in every format",
         "32/8 heads of 128 and 16,384 tokens, on one thread. Each ratio is from its own pair of "
         "runs.",
-        ["format", "time", "GB/s of rows", "as fast as ggml", "time beside our q4_0"],
+        ["format", "time", "GB/s of rows", "as fast as ggml", "as fast as our f16"],
     )
     (k, v), q = normal(2, 16_384, 8, 128), normal(1, 32, 128)
-    base = attender("q4_0", k, v, q)
+    base = attender("f16", k, v, q)
     for name in FORMATS:
-        ours, q4_0 = in_turns(attender(name, k, v, q), base, seconds=0.5)
+        ours, f16 = in_turns(attender(name, k, v, q), base, seconds=0.5)
         pair = _beside_ggml(name, k, v, q) if name in ggml.TYPES else None
         speed = f"{2 * kv.quantize(k, name).nbytes / ours / 1e9:.1f}"
         faster = f"{pair[1] / pair[0]:.2f}×" if pair else ""
@@ -98,7 +115,7 @@ def formats() -> Table:
             duration(ours),
             speed,
             faster,
-            times(ours / q4_0),
+            times(f16 / ours),
         )
     return table
 

@@ -1,7 +1,8 @@
-"""The ggml that llama-cpp-python built for this processor, through ctypes."""
+"""Through ctypes: the ggml that llama-cpp-python built for this processor, and ik_llama.cpp's."""
 
 import ctypes as c
 import functools
+import os
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -39,8 +40,18 @@ def _libraries() -> list[c.CDLL]:
     return libraries
 
 
-def _function(name: str, *argument_types: type):
-    library = next(each for each in _libraries() if hasattr(each, name))
+@functools.cache
+def _ik_libraries() -> list[c.CDLL]:
+    if not (path := os.environ.get("IK_LLAMA_GGML")):
+        raise MissingPeer("ik_llama.cpp (set IK_LLAMA_GGML to the path of its libggml)")
+    # Its functions have the names of llama.cpp's, which may be loaded too.
+    return [c.CDLL(path, getattr(os, "RTLD_DEEPBIND", 0))]
+
+
+def _function(name: str, *argument_types: type, ik: bool = False):
+    library = next(
+        each for each in (_ik_libraries() if ik else _libraries()) if hasattr(each, name)
+    )
     return c.CFUNCTYPE(POINTER, *argument_types)((name, library))
 
 
@@ -73,25 +84,32 @@ def dequantizer(name: str, packed: np.ndarray, out: np.ndarray):
 class FlashAttention:
     """One query, [heads, dim], on packed keys and values, each [kv_heads, tokens, row bytes]."""
 
-    def __init__(self, name: str, query: np.ndarray, keys: np.ndarray, values: np.ndarray) -> None:
-        dim = query.shape[-1]
-        memory = _Memory(keys.nbytes + values.nbytes + (1 << 30), None, False)
-        self._context = _function("ggml_init", _Memory)(memory)
-        data_of = _function("ggml_get_data", POINTER)
+    def __init__(
+        self, name: str, query: np.ndarray, keys: np.ndarray, values: np.ndarray, ik: bool = False
+    ) -> None:
+        dim, function = query.shape[-1], functools.partial(_function, ik=ik)
+        memory = _Memory(keys.nbytes + values.nbytes + (1 << 33), None, False)
+        self._context, self._free = (
+            function("ggml_init", _Memory)(memory),
+            function("ggml_free", POINTER),
+        )
+        data_of = function("ggml_get_data", POINTER)
 
-        def tensor(kind: str, array: np.ndarray) -> int:
-            make = _function("ggml_new_tensor_3d", POINTER, c.c_int, SIZE, SIZE, SIZE)
-            made = make(self._context, TYPES[kind], dim, array.shape[1], array.shape[0])
+        def tensor(kind: str, array: np.ndarray, width: int = dim) -> int:
+            make = function("ggml_new_tensor_3d", POINTER, c.c_int, SIZE, SIZE, SIZE)
+            made = make(self._context, TYPES[kind], width, array.shape[1], array.shape[0])
             array = np.ascontiguousarray(array)
             c.memmove(data_of(made), array.ctypes.data, array.nbytes)
             return made
 
         operands = tensor("f32", query[:, None]), tensor(name, keys), tensor(name, values)
-        attend = _function("ggml_flash_attn_ext", *[POINTER] * 5, *[c.c_float] * 3)
-        result = attend(self._context, *operands, None, dim**-0.5, 0, 0)
-        self._graph = _function("ggml_new_graph", POINTER)(self._context)
-        _function("ggml_build_forward_expand", POINTER, POINTER)(self._graph, result)
-        self._compute = _function("ggml_graph_compute_with_ctx", POINTER, POINTER, c.c_int)
+        tokens = keys.shape[1]  # ik_llama.cpp's fast path needs a mask, padded to 16 queries
+        mask = tensor("f16", np.zeros((1, 16, tokens), np.float16), tokens) if ik else None
+        attend = function("ggml_flash_attn_ext", *[POINTER] * 5, *[c.c_float] * 3)
+        result = attend(self._context, *operands, mask, dim**-0.5, 0, 0)
+        self._graph = function("ggml_new_graph", POINTER)(self._context)
+        function("ggml_build_forward_expand", POINTER, POINTER)(self._graph, result)
+        self._compute = function("ggml_graph_compute_with_ctx", POINTER, POINTER, c.c_int)
         self._out = np.ctypeslib.as_array(
             c.cast(data_of(result), c.POINTER(c.c_float)), query.shape
         )
@@ -101,4 +119,4 @@ class FlashAttention:
         return self._out
 
     def close(self) -> None:
-        _function("ggml_free", POINTER)(self._context)
+        self._free(self._context)

@@ -25,7 +25,12 @@ def normal(*shape: int) -> np.ndarray:
 
 
 def in_turns(*calls: Callable[[], object], seconds: float = 1.0, least: int = 5) -> list[float]:
-    """Each call's median time. They take turns, so that a noisy moment hits them all."""
+    """Each call's median time."""
+    return list(map(statistics.median, samples_in_turns(*calls, seconds=seconds, least=least)))
+
+
+def samples_in_turns(*calls: Callable[[], object], seconds: float, least: int) -> list[list[float]]:
+    """Each call's times. They take turns, so that a noisy moment hits them all."""
     repeats = []
     for call in calls:
         call()  # compiles, and touches memory
@@ -35,7 +40,7 @@ def in_turns(*calls: Callable[[], object], seconds: float = 1.0, least: int = 5)
     while len(samples[0]) < least or time.perf_counter() < deadline:
         for call, count, own in zip(calls, repeats, samples, strict=True):
             own.append(_time(call, count))
-    return [statistics.median(own) for own in samples]
+    return samples
 
 
 def _time(call: Callable[[], object], count: int) -> float:

@@ -1,6 +1,5 @@
 """What each format costs in accuracy, on real weights through the real cache."""
 
-import dataclasses
 import functools
 import sys
 from pydoc_data.topics import topics
@@ -14,7 +13,7 @@ from kvcache.cli.generate import DEFAULT_MODEL
 from kvcache.tensors.formats.table import FORMATS
 
 TOKENS = 4096
-BASELINE = "q4_0, rotated"
+BASELINE = "rq4_0"
 SETTINGS = [
     ("q8_0", "q4_0", 0),
     ("q8_0", "tq4", 0),
@@ -24,35 +23,8 @@ SETTINGS = [
     ("tq4", "tq4", 176),
     ("tq4", "tq4", 32),
     *((name, name, 128) for name in ("q4_0", BASELINE, "tq4", "tq3")),
-    *((name, name, 0) for name in FORMATS if name != "f32"),
+    *((name, name, 0) for name in FORMATS if name not in ("f32", BASELINE)),
 ]
-
-
-class _Rotated:
-    """A step that turns queries, keys and values by a Hadamard matrix, as llama.cpp does."""
-
-    def __init__(self, step: kv.Step, dim: int) -> None:
-        self._step, self.positions = step, step.positions
-        signs = np.bitwise_count(np.arange(dim)[:, None] & np.arange(dim)) % 2
-        self._matrix = (np.where(signs, -1, 1) / dim**0.5).astype(np.float32)
-
-    def write(self, layer, k, v):
-        self._step.write(layer, k @ self._matrix, v @ self._matrix)
-
-    def attend(self, layer, q):
-        return self._step.attend(layer, q @ self._matrix) @ self._matrix
-
-
-def _with_rotation(model):
-    def rotated(mixer):
-        def call(x, step, *rest):
-            return mixer(x, _Rotated(step, mixer.layer.head_dim), *rest)
-
-        call.layer = mixer.layer
-        return call
-
-    blocks = (dataclasses.replace(block, mixer=rotated(block.mixer)) for block in model.blocks)
-    return dataclasses.replace(model, blocks=tuple(blocks))
 
 
 def _log_probabilities(model, cache, tokens):
@@ -64,8 +36,6 @@ def _log_probabilities(model, cache, tokens):
 
 
 def _measure(model, tokens, truth, k, v, recent):
-    if k == BASELINE:
-        model, k, v = _with_rotation(model), "q4_0", "q4_0"
     cache = kv.Cache(
         model.layers, TOKENS, k=k, v=v, exact_recent=recent, sequences=1, checkpoints=2
     )
@@ -100,8 +70,8 @@ def quality() -> Table:
         "Quality",
         f"SmolLM2-135M-Instruct (heads of 64) on the first {TOKENS:,} tokens of Python's "
         "`pydoc_data` topics. KL is the mean divergence from an f32 cache, and top-1 the share of "
-        "tokens at which the likeliest next one agrees. The baseline is q4_0 after a Hadamard "
-        "rotation, as llama.cpp does it. Bits and bytes count one sequence's rows, with its exact "
+        "tokens at which the likeliest next one agrees. The baseline is rq4_0, which is "
+        "llama.cpp's 4-bit cache. Bits and bytes count one sequence's rows, with its exact "
         "ones and `rewind`; allocated bytes are the whole cache's, with `sequences=1, "
         "checkpoints=2`.",
         [

@@ -13,6 +13,7 @@ from kvcache.errors import audit
 
 ZONE = 256
 """Neighbouring cells that `ZoneAllocator` keeps for one sequence if it can."""
+_OFFSETS = np.arange(ZONE)
 
 
 class Allocator(Protocol):
@@ -92,6 +93,11 @@ class ZoneAllocator:
         cells = np.empty(count, np.int64)
         done = 0
         while done < count:
+            if not goes_on and (zones := self._empty_zones((count - done) // ZONE)):
+                self._by_zone[zones], self._loads[zones] = True, ZONE
+                whole = cells[done : (done := done + len(zones) * ZONE)].reshape(-1, ZONE)
+                np.add(np.array(zones)[:, None] * ZONE, _OFFSETS, out=whole)
+                continue
             if not goes_on:
                 cell = self._start_in(self._next_zone(), count - done)
             goes_on = False
@@ -147,6 +153,16 @@ class ZoneAllocator:
         else:
             self._partial.discard(zone)
             self._empty.add(zone)
+
+    def _empty_zones(self, most: int) -> list[int]:
+        """Up to so many that are empty, and lie wholly inside the pool."""
+        zones: list[int] = []
+        while len(zones) < most and (self._empty or self._untouched < self._zones):
+            zones.append(self._next_zone())
+        if (short := self._size // ZONE) in zones:
+            zones.remove(short)
+            self._empty.add(short)
+        return zones
 
     def _next_zone(self) -> int:
         if self._empty:

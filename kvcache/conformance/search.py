@@ -158,7 +158,7 @@ class _Search:
             if self._done % kind.every == kind.every // 2
         )
         runner = self._start(kind)
-        caller = Caller(runner, self._features(), self._random)
+        caller = Caller(runner, self._features(kind), self._random)
         try:
             for scenario in self._plot(kind):
                 if len(runner.trace) < kind.operations and time.monotonic() < self._deadline:
@@ -196,7 +196,7 @@ class _Search:
             if kind is not _LONG_LIVED or each is not scenarios.restart:
                 yield each
 
-    def _features(self) -> frozenset[str]:
+    def _features(self, kind: _Kind) -> frozenset[str]:
         """A random subset, since one feature can hide another's fault.
 
         It seldom has all that a known fault needs, and never where that costs a restart.
@@ -204,6 +204,8 @@ class _Search:
         random, share = self._random, self._random.choice([0.6, 0.9, 1.0])
         allowed = sorted(self._description.features - self._left_out)
         chosen = {f for f in allowed if random.random() < (0.9 if f in BASIC else share)}
+        if kind is not _ORDINARY:  # these are too few to waste
+            chosen |= BASIC.intersection(allowed)
         if "save" in chosen:
             chosen |= {"restore"} - self._left_out
         for needs in sorted(self._avoided[self._turn], key=sorted):

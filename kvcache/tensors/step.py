@@ -12,7 +12,8 @@ from kvcache.core.plan import StepPlan
 from kvcache.core.pools import Pool, Visibility
 from kvcache.errors import InvalidInputError, UnsupportedError
 from kvcache.layers import value_dim
-from kvcache.tensors.kernels.attention import VisibleCells, attend
+from kvcache.tensors.kernels.attention import Sight, attend
+from kvcache.tensors.kernels.schedule import VisibleCells
 from kvcache.tensors.pools import Tensors
 from kvcache.tensors.rows import Encoded, encode
 from kvcache.tensors.states import State
@@ -31,8 +32,7 @@ class TensorStep:
         self._states: dict[tuple[int, int], State] = {}  # by layer and sequence
         # Each is worked out once, however many layers ask.
         self._new_cells: dict[Pool, Ints] = {}
-        self._cells: dict[Pool, list[Ints]] = {}  # each sequence's, old and new
-        self._visible: dict[object, list[tuple[VisibleCells, ...]]] = {}
+        self._sights: dict[object, Sight] = {}
 
     def encode(self, binding: AttentionBinding, k: Floats, v: Floats | None) -> dict[Pool, Encoded]:
         """The half of a write that can be refused. It may run outside the gate."""
@@ -43,9 +43,7 @@ class TensorStep:
         self._written.discard(binding.source)  # in case it is written again, and only half-way
         for pool, rows in encoded.items():
             if pool not in self._new_cells:
-                part = self._plan.parts[pool]
-                self._cells[pool] = list(map(CellTable.pages_with, part.tables, part.new_pages))
-                self._new_cells[pool] = joined(part.new_pages)
+                self._new_cells[pool] = joined(self._plan.parts[pool].new_pages)
             self._tensors.rows[pool][binding.source].store(self._new_cells[pool], rows)
         self._written.add(binding.source)
 
@@ -53,8 +51,8 @@ class TensorStep:
         """The layer's attention, as a function that may run outside the gate."""
         self._require_written(binding)
         stored = [self._tensors.rows[pool][binding.source].packed for pool in _pools(binding)]
-        visible, dim = self._visible_cells(binding), value_dim(binding.layer)
-        return partial(attend, stored, visible, dim, self._tensors.threads)
+        dim = value_dim(binding.layer)
+        return partial(attend, stored, self._sight(binding), dim, self._tensors.threads)
 
     def read(self, binding: AttentionBinding, number: int) -> tuple[Floats, Floats, Mask]:
         self._require_written(binding)
@@ -63,9 +61,9 @@ class TensorStep:
                 f"with exact_recent, each query sees other values in layer {binding.source}, which "
                 "one pair of arrays cannot show; use attend(), or set exact_recent=0"
             )
-        (visible,) = self._visible_cells(binding)[number]
-        first, stop = visible.ranges[:, :, None]
-        rows = np.arange(first.item(0), len(visible.cells))
+        (visible,) = self._sight(binding).visible
+        first, stop = visible.ranges[:, self._plan.queries[number], None]
+        rows = np.arange(first.item(0), stop.item(-1))
         k, v = self._tensors.rows[binding.pool][binding.source].read(visible.cells[rows])
         return k, v, (first <= rows) & (rows < stop)
 
@@ -97,26 +95,26 @@ class TensorStep:
             for name, array in state.items():
                 inputs.finite(f"the step was aborted: state {name!r} of layer {number}", array)
 
-    def _visible_cells(self, binding: AttentionBinding) -> list[tuple[VisibleCells, ...]]:
-        """For each sequence, what it sees in the layer's pool, and then in its exact one."""
+    def _sight(self, binding: AttentionBinding) -> Sight:
+        """What the tokens see in the layer's pool, and then in its exact one."""
         key = binding.pool, binding.visibility, binding.exact
-        if key not in self._visible:
-            whole = self._in_pool(binding.pool, binding.visibility)
+        if key not in self._sights:
+            visible = [self._in_pool(binding.pool, binding.visibility)]
             if binding.exact:
-                recent = self._in_pool(binding.exact, binding.exact.visibility)
-                self._visible[key] = list(map(VisibleCells.split, whole, recent))
-            else:
-                self._visible[key] = [(each,) for each in whole]
-        return self._visible[key]
+                visible[:] = visible[0].split(
+                    self._in_pool(binding.exact, binding.exact.visibility)
+                )
+            self._sights[key] = Sight(visible, self._plan.query_starts)
+        return self._sights[key]
 
-    def _in_pool(self, pool: Pool, visibility: Visibility) -> list[VisibleCells]:
+    def _in_pool(self, pool: Pool, visibility: Visibility) -> VisibleCells:
         part, ranges = self._plan.parts[pool], self._plan.visible(visibility)
-        return [
-            VisibleCells(own, cells, ranges[:, own] - table.start)
-            for own, cells, table in zip(
-                self._plan.queries, self._cells[pool], part.tables, strict=True
-            )
-        ]
+        cells = list(map(CellTable.pages_with, part.tables, part.new_pages))
+        if len(cells) == 1:  # a long context is then not copied
+            return VisibleCells(cells[0], ranges - part.tables[0].start)
+        ends = np.cumsum(list(map(len, cells)))
+        stops = np.add([table.stop for table in part.tables], part.counts)
+        return VisibleCells(np.concatenate(cells), ranges + (ends - stops).repeat(part.counts))
 
 
 def _pools(binding: AttentionBinding) -> list[Pool]:

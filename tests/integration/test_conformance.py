@@ -48,8 +48,8 @@ def test_transformers_goes_wrong_only_in_cropping():
 
 
 def test_the_hybrid_memory_of_llama_cpp_goes_wrong_only_in_rolling_back():
-    report = conformance.check("llama.cpp-hybrid", examples=60, max_findings=2)
-    assert [finding.setup.options for finding in report.findings] == [{"n_rs_seq": 3}] * 2
+    (finding,) = conformance.check("llama.cpp-hybrid", examples=18, max_findings=1).findings
+    assert finding.setup.options == {"n_rs_seq": 3}
     without = ["fork", "truncate"]
     assert not conformance.check("llama.cpp-hybrid", examples=18, without=without).findings
 

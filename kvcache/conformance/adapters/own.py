@@ -24,6 +24,7 @@ _TOLERANCE |= {
     "q4_0": 0.15,
     "iq4_nl": 0.15,
 }
+_TOLERANCE |= {f"r{name}": 1.5 * _TOLERANCE[name] for name in ("q8_0", "q5_0", "q4_0")}
 # One row in millions has a rotated value far past the top level. A wrong row is off by 1.4.
 _TOLERANCE |= {"tq4": 0.5, "tq3": 0.65}
 
@@ -62,7 +63,7 @@ def _setups() -> Iterator[Setup]:
         checkpoints = random.choice([0, 1, 2, 2, 4])
         stored = caching and checkpoints > 0 and random.random() < 0.4
         eviction = random.choice(["lru", "lru", "adaptive"])
-        broken = {"reuse": not caching, "store": not stored}
+        broken = {"reuse": not caching, "block_reuse": not caching, "store": not stored}
         yield Setup(
             random_layers(mix, random),
             random.choice([24, 64, 64, 160]),

@@ -64,8 +64,8 @@ class Format(ABC):
         """
 
     @abstractmethod
-    def read(self, row: Pointer, dim: int, piece: Value, count: int) -> Iterator[Value]:
-        """Emit code that decodes `count <= 32` values from `32 × piece` on, a vector at a time."""
+    def read(self, row: Pointer, dim: int, piece: Value, count: int, lanes: int) -> Iterator[Value]:
+        """Emit code that decodes `count <= 32` values from `32 × piece` on, `lanes` at a time."""
 
     def rotate(self, vectors: list[Value], back: bool = False) -> list[Value]:
         """Emit code that rotates a whole row into the format's basis, or `back`."""

@@ -67,7 +67,7 @@ class BlockFormat(Format):
         """Emit code that stores each block. Lane `i` of `peaks` is block `i`'s top magnitude."""
 
     @abstractmethod
-    def decode(self, packed: Pointer) -> Iterator[Value]:
+    def decode(self, packed: Pointer, lanes: int) -> Iterator[Value]:
         """Emit code that decodes one block."""
 
     def block(self, dim: int) -> tuple[int, int] | None:
@@ -82,8 +82,8 @@ class BlockFormat(Format):
         self.encode(blocks, peaks.view(F32), [packed + i * self.nbytes for i in range(count)])
         return peaks
 
-    def read(self, row: Pointer, dim: int, piece: Value, count: int) -> Iterator[Value]:
-        return self.decode(row + piece * self.nbytes)
+    def read(self, row: Pointer, dim: int, piece: Value, count: int, lanes: int) -> Iterator[Value]:
+        return self.decode(row + piece * self.nbytes, lanes)
 
 
 # The plain half
@@ -167,8 +167,8 @@ def store_halves(packed: list[Pointer], x: Value, at: int = 0) -> None:
         (block + at).store(halves[i])
 
 
-def load_half(packed: Pointer) -> Value:
-    return from_half(packed.cast(I16)[0].spread())
+def load_half(packed: Pointer, lanes: int) -> Value:
+    return from_half(packed.cast(I16)[0].spread(lanes))
 
 
 def as_bytes(codes: Block) -> Value:
@@ -181,9 +181,9 @@ def pack_nibbles(codes: Value) -> Value:
     return codes.pick(range(16)) | (codes.pick(range(16, 32)).view(I16) << 4).view(I8)
 
 
-def nibbles(packed: Pointer) -> Iterator[Value]:
-    """As `plain_nibbles`, in four vectors of int32."""
-    halves = [(packed + at).load().to(I32, signed=False) for at in (0, LANES)]
+def nibbles(packed: Pointer, lanes: int) -> Iterator[Value]:
+    """As `plain_nibbles`, in vectors of int32."""
+    halves = [(packed + at).load(lanes).to(I32, signed=False) for at in range(0, 16, lanes)]
     yield from (half & 15 for half in halves)
     yield from (half >> 4 for half in halves)
 
@@ -194,12 +194,16 @@ def nearest(levels: Sequence[float], x: Value) -> Value:
     return sum(passed, constant(0, I32))
 
 
-def looked_up(levels: Sequence[float], packed: Pointer) -> Iterator[Value]:
-    """The levels, which must fit a byte, that 32 nibbles name."""
+def scaled_levels(levels: Sequence[float], scale: Value, packed: Pointer) -> Iterator[Value]:
+    """The levels, which must fit a byte, that 32 nibbles name, each times `scale`."""
+    if scale.lanes == len(levels):  # a vector holds every value that the block can have
+        table = constant([float(level) for level in levels]) * scale
+        yield from (look_up(table, codes) for codes in nibbles(packed, scale.lanes))
+        return
     table, both = constant([int(level) for level in levels], I8), packed.load(16)
     for codes in (both & 15, both >> 4):
         found = look_up(table, codes)
-        yield from (found.pick(range(at, at + LANES)).to(F32) for at in (0, LANES))
+        yield from (found.pick(range(at, at + LANES)).to(F32) * scale for at in (0, LANES))
 
 
 def by_place(blocks: Iterable[Block]) -> Iterator[Value]:

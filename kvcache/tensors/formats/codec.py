@@ -94,7 +94,7 @@ def _decode(format: Format, size: int, uncached: bool, packed: Pointer, values: 
     nbytes, blocks = format.row_bytes(size), values.shape[0] // size
     for block, count in _batches(blocks, max(1, PIECE // size)):
         for piece, width in pieces(count * size):
-            vectors = format.read(packed + block * nbytes, count * size, piece, width)
+            vectors = format.read(packed + block * nbytes, count * size, piece, width, LANES)
             place = values + block * size + piece * PIECE
             if uncached and width == PIECE:
                 place.store_uncached(join(list(vectors)))

@@ -41,8 +41,8 @@ class _FloatFormat(Format):
         store_floats(packed.cast(self.stored), map(self.narrow, vectors), count)
         return functools.reduce(maximum, (abs(x).view(I32) for x in vectors))
 
-    def read(self, row: Pointer, dim: int, piece: Value, count: int) -> Iterator[Value]:
-        return map(self.widen, load_floats(row.cast(self.stored) + piece * PIECE, count))
+    def read(self, row: Pointer, dim: int, piece: Value, count: int, lanes: int) -> Iterator[Value]:
+        return map(self.widen, load_floats(row.cast(self.stored) + piece * PIECE, count, lanes))
 
 
 class Float32(_FloatFormat):

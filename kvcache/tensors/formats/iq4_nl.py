@@ -43,13 +43,12 @@ class IQ4_NL(b.BlockFormat):
                 where(b.lane(real, i), b.nearest(LEVELS, x * b.lane(inverse, i)), 0) for x in block
             ]
             (packed[i] + 2).store(b.pack_nibbles(b.as_bytes(codes)))
-            levels.append(list(b.looked_up(LEVELS, packed[i] + 2)))
+            levels.append(list(b.scaled_levels(LEVELS, zero() + 1.0, packed[i] + 2)))
         above = below = zero()
         for x, level in zip(b.by_place(blocks), b.by_place(levels), strict=True):
             weighted = x * x * level
             above, below = above + weighted * x, below + weighted * level
         b.store_halves(packed, where(real & (below > 0.0), above / below, 0.0))
 
-    def decode(self, packed: Pointer) -> Iterator[Value]:
-        d = b.load_half(packed)
-        return (levels * d for levels in b.looked_up(LEVELS, packed + 2))
+    def decode(self, packed: Pointer, lanes: int) -> Iterator[Value]:
+        return b.scaled_levels(LEVELS, b.load_half(packed, lanes), packed + 2)

@@ -6,7 +6,7 @@ import numpy as np
 
 from kvcache._util.arrays import Bytes, Floats
 from kvcache.tensors.formats import blocks as b
-from kvcache.tensors.kernels.simd import F32, I32, LANES, Pointer, Value, constant
+from kvcache.tensors.kernels.simd import F32, I32, Pointer, Value, constant
 from kvcache.tensors.kernels.vector_math import PIECE, copysign
 
 _JUST_UNDER_HALF = 0.49999997  # adding 0.5 itself would round 0.49999997 up to 1
@@ -33,7 +33,7 @@ class Q8_0(b.BlockFormat):
             codes = [(x + copysign(constant(_JUST_UNDER_HALF), x)).to(I32) for x in scaled]
             (packed[i] + 2).store(b.as_bytes(codes))
 
-    def decode(self, packed: Pointer) -> Iterator[Value]:
-        d = b.load_half(packed)
-        for at in range(0, PIECE, LANES):
-            yield (packed + 2 + at).load().to(F32) * d
+    def decode(self, packed: Pointer, lanes: int) -> Iterator[Value]:
+        d = b.load_half(packed, lanes)
+        for at in range(0, PIECE, lanes):
+            yield (packed + 2 + at).load(lanes).to(F32) * d

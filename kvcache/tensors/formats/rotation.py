@@ -1,10 +1,11 @@
-"""TurboQuant's rotation: fixed signs, then a Hadamard transform. It is part of the stored format.
+"""The rotations that some formats apply before rounding. They are part of the stored format.
 
-After it, the coordinates of almost any vector look like draws from one normal distribution. Without
-the signs, a constant vector would end up in a single coordinate.
+A Hadamard transform spreads a row's few large values over all its coordinates. TurboQuant first
+multiplies by fixed signs, after which the coordinates of almost any vector look like draws from one
+normal distribution. Without the signs, a constant vector would end up in a single coordinate.
 
-A size of `m × 2ⁿ` with `m` odd gets a Hadamard transform on each of its `m` parts, and then a
-Hartley transform across them. Both are symmetric and their own inverses.
+A size of `m × 2ⁿ` with `m` odd gets a Hadamard transform on each of its `m` parts. TurboQuant adds
+a Hartley transform across them. Both are symmetric and their own inverses.
 """
 
 import functools
@@ -47,11 +48,30 @@ def rotate(vectors: list[Value], back: bool = False) -> list[Value]:
     signs = [constant(part.tolist()) for part in _signs(len(vectors) * LANES).reshape(-1, LANES)]
     if not back:
         vectors = list(map(operator.mul, vectors, signs))
-    for step in (1, 2, 4):  # the butterflies that lie within a vector
-        flips = constant([-1.0 if lane & step else 1.0 for lane in range(LANES)])
-        vectors = [x.pick(lane ^ step for lane in range(LANES)) + x * flips for x in vectors]
-    vectors = _mix(vectors)
+    vectors = _mix(list(map(_mix_lanes, vectors)))
     return list(map(operator.mul, vectors, signs)) if back else vectors
+
+
+def plain_hadamard(rows: Floats) -> Floats:
+    """The transform alone, with no signs, on each part of each of [n, dim]."""
+    size = rows.shape[1] & -rows.shape[1]
+    parts = rows.reshape(-1, size) * np.float32(size**-0.5)
+    return np.stack(_mix(list(parts.T)), axis=1).reshape(rows.shape)
+
+
+def hadamard(vectors: list[Value]) -> list[Value]:
+    """As `plain_hadamard`, to the bit."""
+    size = len(vectors) & -len(vectors)
+    mixed = [_mix_lanes(x * float(np.float32((size * LANES) ** -0.5))) for x in vectors]
+    return [x for at in range(0, len(mixed), size) for x in _mix(mixed[at : at + size])]
+
+
+def _mix_lanes(x: Value) -> Value:
+    """The butterflies that lie within a vector."""
+    for step in (1, 2, 4):
+        flips = constant([-1.0 if lane & step else 1.0 for lane in range(LANES)])
+        x = x.pick(lane ^ step for lane in range(LANES)) + x * flips
+    return x
 
 
 def _mix(parts: Sequence[_Part]) -> list[_Part]:

@@ -5,6 +5,7 @@ from kvcache.tensors.formats.base import Format
 from kvcache.tensors.formats.floats import BFloat16, Float16, Float32
 from kvcache.tensors.formats.iq4_nl import IQ4_NL
 from kvcache.tensors.formats.q8_0 import Q8_0
+from kvcache.tensors.formats.rotated import Rotated
 from kvcache.tensors.formats.turboquant import TQ3, TQ4
 from kvcache.tensors.formats.uniform import Symmetric, WithMinimum
 
@@ -19,6 +20,7 @@ FORMATS: dict[str, Format] = {
             Symmetric("q4_0", 4),
         ),
         *(IQ4_NL(), TQ4(), TQ3()),
+        *map(Rotated, (Q8_0(), Symmetric("q5_0", 5), Symmetric("q4_0", 4))),
     )
 }
 

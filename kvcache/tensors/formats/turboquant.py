@@ -18,7 +18,15 @@ from kvcache.tensors.formats import blocks as b
 from kvcache.tensors.formats import rotation
 from kvcache.tensors.formats.base import Format
 from kvcache.tensors.kernels.simd import I8, I32, LANES, Pointer, Value, constant, maximum, where
-from kvcache.tensors.kernels.vector_math import PIECE, across, look_up, sqrt, stream_floats, to_half
+from kvcache.tensors.kernels.vector_math import (
+    PIECE,
+    across,
+    join,
+    look_up,
+    sqrt,
+    stream_floats,
+    to_half,
+)
 
 
 class _TurboQuant(Format):
@@ -41,7 +49,7 @@ class _TurboQuant(Format):
 
     @abstractmethod
     def unpack(self, packed: Pointer, scale: Value) -> Iterator[Value]:
-        """32 levels, each times `scale`."""
+        """32 levels, each times `scale`, in vectors as wide as that."""
 
     def block(self, dim: int) -> tuple[int, int] | None:
         return None if dim % PIECE or dim > rotation.MAX_DIM else (dim, 2 + dim * self.bits // 8)
@@ -80,13 +88,13 @@ class _TurboQuant(Format):
         for piece in range(size // PIECE):
             place = packed + 2 + piece * 4 * self.bits
             self.pack([b.nearest(self.levels, x * factor) for x in row[4 * piece :][:4]], place)
-            levels += self.unpack(place, constant(1.0))
+            levels += self.unpack(place, constant(1.0, lanes=LANES))
         stored = norm * length / _norm(levels)
         packed.store(to_half(stored)[0])
         return functools.reduce(maximum, (abs(x).view(I32) for x in (*given, stored)))
 
-    def read(self, row: Pointer, dim: int, piece: Value, count: int) -> Iterator[Value]:
-        scale = b.load_half(row) * (1 / self._length(dim))
+    def read(self, row: Pointer, dim: int, piece: Value, count: int, lanes: int) -> Iterator[Value]:
+        scale = b.load_half(row, lanes) * (1 / self._length(dim))
         return self.unpack(row + 2 + piece * (4 * self.bits), scale)
 
     def rotate(self, vectors: list[Value], back: bool = False) -> list[Value]:
@@ -113,7 +121,7 @@ class TQ4(_TurboQuant):
         packed.store(b.pack_nibbles(b.as_bytes(codes)))
 
     def unpack(self, packed: Pointer, scale: Value) -> Iterator[Value]:
-        return (levels * scale for levels in b.looked_up(self.levels, packed))
+        return b.scaled_levels(self.levels, scale, packed)
 
 
 class TQ3(_TurboQuant):
@@ -136,10 +144,12 @@ class TQ3(_TurboQuant):
             (packed + 3 * part).store(word.view(I8).pick(range(3)))
 
     def unpack(self, packed: Pointer, scale: Value) -> Iterator[Value]:
-        table = constant(self.levels) * scale
-        for part in range(4):  # the load starts a byte early, so that it never passes the row's end
-            word = (packed + (3 * part - 1)).cast(I32)[0]
-            yield look_up(table, word >> constant(list(range(8, 32, 3)), I32) & 7)
+        table = constant(self.levels * (scale.lanes // 8)) * scale
+        shifts = constant(list(range(8, 32, 3)) * (scale.lanes // 8), I32)
+        # Each load starts a byte early, so that it never passes the row's end.
+        words = [(packed + (3 * part - 1)).cast(I32)[0].spread(8) for part in range(4)]
+        for at in range(0, 4, scale.lanes // 8):
+            yield look_up(table, join(words[at : at + scale.lanes // 8]) >> shifts)
 
 
 def _norm(vectors: list[Value]) -> Value:

@@ -7,7 +7,7 @@ In a _0 format, `d` takes the sign that puts the block's largest value on the lo
 the one without a twin. Bit `j` of the 32 fifth bits belongs to value `j`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -16,15 +16,16 @@ from kvcache.tensors.formats import blocks as b
 from kvcache.tensors.kernels.simd import (
     F32,
     I32,
-    LANES,
     Pointer,
     Value,
+    bits_of,
     constant,
     fma,
     maximum,
     minimum,
     where,
 )
+from kvcache.tensors.kernels.vector_math import join, look_up
 
 
 class _Uniform(b.BlockFormat):
@@ -51,11 +52,24 @@ class _Uniform(b.BlockFormat):
             codes &= 15
         (packed + self.nbytes - 16).store(b.pack_nibbles(codes))
 
-    def codes(self, packed: Pointer) -> Iterator[Value]:
-        fifths = (packed + self.header).cast(I32)[0].spread()
-        for part, low in enumerate(b.nibbles(packed + self.nbytes - 16)):
-            own = constant([1 << part * LANES + j for j in range(LANES)], I32)
-            yield where((fifths & own).equals(own), low | 16, low) if self.bits == 5 else low
+    def codes(self, packed: Pointer, lanes: int) -> Iterator[Value]:
+        fifths = (packed + self.header).cast(I32)[0]
+        for part, low in enumerate(b.nibbles(packed + self.nbytes - 16, lanes)):
+            yield (
+                where(bits_of(fifths >> part * lanes, lanes), low | 16, low)
+                if self.bits == 5
+                else low
+            )
+
+    def values(
+        self, packed: Pointer, lanes: int, value: Callable[[Value], Value]
+    ) -> Iterator[Value]:
+        """The `value` of each code. With 16 lanes it is quicker to look them up in a table."""
+        if lanes < 16:
+            return map(value, self.codes(packed, lanes))
+        every = (list(range(first, first + lanes)) for first in range(0, self.top, lanes))
+        table = join([value(constant(codes, I32)) for codes in every])
+        return (look_up(table, codes) for codes in self.codes(packed, lanes))
 
 
 class Symmetric(_Uniform):
@@ -79,9 +93,9 @@ class Symmetric(_Uniform):
         for i, block in enumerate(blocks):
             self.pack([x * b.lane(inverse, i) + b.lane(offset, i) for x in block], packed[i])
 
-    def decode(self, packed: Pointer) -> Iterator[Value]:
-        d = b.load_half(packed)
-        return ((codes - self.middle).to(F32) * d for codes in self.codes(packed))
+    def decode(self, packed: Pointer, lanes: int) -> Iterator[Value]:
+        d = b.load_half(packed, lanes)
+        return self.values(packed, lanes, lambda codes: (codes - self.middle).to(F32) * d)
 
 
 class WithMinimum(_Uniform):
@@ -109,7 +123,7 @@ class WithMinimum(_Uniform):
         for i, block in enumerate(blocks):
             self.pack([(x - b.lane(low, i)) * b.lane(inverse, i) + 0.5 for x in block], packed[i])
 
-    def decode(self, packed: Pointer) -> Iterator[Value]:
-        d, low = b.load_half(packed), b.load_half(packed + 2)
+    def decode(self, packed: Pointer, lanes: int) -> Iterator[Value]:
+        d, low = b.load_half(packed, lanes), b.load_half(packed + 2, lanes)
         # The product is exact, so fusing it changes no bit.
-        return (fma(codes.to(F32), d, low) for codes in self.codes(packed))
+        return self.values(packed, lanes, lambda codes: fma(codes.to(F32), d, low))

@@ -1,47 +1,31 @@
-"""Attention on packed rows: choose a kernel for each sequence, share the work out, and merge.
+"""Attention on packed rows: run the kernels that a schedule calls for, and merge their results.
 
-Both kernels take the same arguments:
+The kernels have these arguments in common:
 
 - `queries`, float32 [tokens, heads, dim]; `keys` and `values`, uint8 [kv_heads, cells, row bytes];
-- `cells`, the sequence's cells in order, and `ranges` [2, tokens]: query `t` sees the rows in
-  `cells[ranges[0, t] : ranges[1, t]]`. Both bounds never decrease with `t`;
-- `partials` [parts, tokens, heads, value dim + 2], to fill with the weighted sum of the values,
-  the peak score that the weights are relative to, and the sum of the weights;
+- `cells`, those of all the step's sequences, each sequence's in order;
+- `partials` [rows, heads, value dim + 2], to fill with the weighted sum of the values, the peak
+  score that the weights are relative to, and the sum of the weights;
 - `counter`, from which threads claim their work, and `scratch`, which is each thread's own.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from kvcache._util.arrays import Bytes, Floats, Ints
-from kvcache.tensors.kernels import decode, prefill
+from kvcache.tensors.kernels import decode, prefill, team
 from kvcache.tensors.kernels.basis import rotate_in_place
 from kvcache.tensors.kernels.compiler import Compiled, compiled
 from kvcache.tensors.kernels.merge import merge
 from kvcache.tensors.kernels.packed import RowType
+from kvcache.tensors.kernels.schedule import Schedule, VisibleCells
 from kvcache.tensors.kernels.threads import run_together
 
 NO_SINKS: Floats = np.empty(0, np.float32)
 
-_FEWEST_PREFILL_ROWS = 12  # with fewer, too much of a panel would be padding
 _WORK_PER_THREAD = 1 << 20  # multiplications that repay waking a thread
-
-
-class VisibleCells:
-    """What one sequence's `queries` see: query `t` has `cells[ranges[0, t] : ranges[1, t]]`."""
-
-    def __init__(self, queries: slice, cells: Ints, ranges: Ints) -> None:
-        self.queries, self.cells, self.ranges = queries, cells, ranges
-        self.longest = int((ranges[1] - ranges[0]).max())
-
-    def split(self, recent: "VisibleCells") -> "tuple[VisibleCells, VisibleCells]":
-        """Divide what is visible into the older tokens, and those that `recent` has too."""
-        first, stop = self.ranges
-        count = np.minimum(recent.ranges[1] - recent.ranges[0], stop - first)
-        newer = np.array([recent.ranges[1] - count, recent.ranges[1]])
-        older = VisibleCells(self.queries, self.cells, np.array([first, stop - count]))
-        return older, VisibleCells(self.queries, recent.cells, newer)
 
 
 class PackedRows:
@@ -49,26 +33,48 @@ class PackedRows:
 
     def __init__(self, keys: Bytes, key_type: RowType, values: Bytes, value_type: RowType) -> None:
         self.keys, self.key_type, self.values, self.value_type = keys, key_type, values, value_type
-        self._kernels: dict[int, tuple[Compiled, int]] = {}
+        self._kernels: dict[tuple[object, int], tuple[Compiled, int]] = {}
 
-    def kernel(self, group: int) -> tuple[Compiled, int]:
-        """With its scratch size: for `group` query heads a KV head decode, and for 0 prefill."""
-        if group not in self._kernels:
+    def kernel(self, body: Callable[..., None], group: int) -> tuple[Compiled, int]:
+        """Compiled for `group` query heads a KV head, and with the size of its scratch."""
+        if (body, group) not in self._kernels:
             types = self.key_type, self.value_type
-            if group:
-                kernel = compiled(decode.decode, *types, decode.team_size(group))
-                self._kernels[group] = kernel, decode.scratch_size(*types)
+            if body is prefill.prefill:
+                found = compiled(body, *types), prefill.scratch_size(*types)
             else:
-                self._kernels[group] = (
-                    compiled(prefill.prefill, *types),
-                    prefill.scratch_size(*types),
-                )
-        return self._kernels[group]
+                sharers = decode.MOST_SHARERS if body is decode.decode_shared else 1
+                kernel = compiled(body, *types, team.size_for(group))
+                found = kernel, decode.scratch_size(*types, sharers)
+            self._kernels[body, group] = found
+        return self._kernels[body, group]
+
+
+class Sight:
+    """What a step's tokens see in each of a layer's pools, and the schedules that follow."""
+
+    def __init__(self, visible: Sequence[VisibleCells], query_starts: Ints) -> None:
+        self.visible, self._query_starts = visible, query_starts
+        self._schedules: dict[int, tuple[list[Schedule], Ints]] = {}
+
+    def schedules(self, group: int) -> tuple[list[Schedule], Ints]:
+        """One for each pool, and their `starts` in one array of all their partials."""
+        if group not in self._schedules:
+            each = [Schedule(seen, self._query_starts, group) for seen in self.visible]
+            starts = np.array([schedule.starts for schedule in each])
+            starts[1:] += starts[:-1, -1:].cumsum(axis=0)
+            self._schedules[group] = each, starts
+        return self._schedules[group]
+
+
+class _Call(NamedTuple):
+    kernel: Compiled
+    scratch_size: int
+    arguments: tuple[object, ...]
 
 
 def attend(
     sources: Sequence[PackedRows],
-    visible: Iterable[Sequence[VisibleCells]],
+    sight: Sight,
     value_dim: int,
     threads: int,
     queries: Floats,
@@ -78,34 +84,49 @@ def attend(
 ) -> Floats | None:
     """[tokens, heads, value_dim]; None if that or a query is not finite. A `softcap` of 0 is off.
 
-    One softmax spans all the `sources`. For each sequence, `visible` says what it sees of each.
+    One softmax spans all the `sources`.
     """
-    heads, width = queries.shape[1], sources[0].value_type.dim + 2
-    group = heads // len(sources[0].keys)
-    out = np.empty((len(queries), heads, value_dim), np.float32)
-    jobs, shares, results, work = [], [], [], 0
-    for seen in visible:
-        own = queries[seen[0].queries]
-        few = len(own) * group < _FEWEST_PREFILL_ROWS
-        counts = [-(-each.longest // decode.SEGMENT) if few else 1 for each in seen]
-        rest = partials = np.empty((sum(counts), len(own), heads, width), np.float32)
-        results.append((partials, sinks, own, out[seen[0].queries]))
-        for rows, each, count in zip(sources, seen, counts, strict=True):
-            share, rest = rest[:count], rest[count:]
-            stored = rows.keys, rows.values, each.cells, each.ranges
-            arguments = _in_basis(own, rows.key_type), *stored, scale, softcap, share
-            jobs.append((*rows.kernel(group if few else 0), arguments, np.zeros(1, np.int64)))
-            shares.append((rows.value_type, share))
-            work += own.size * each.longest
+    tokens, heads, dim = queries.shape
+    schedules, starts = sight.schedules(heads // len(sources[0].keys))
+    partials = np.empty((starts.item(-1), heads, sources[0].value_type.dim + 2), np.float32)
+    shares = [partials[starts.item(at, 0) : starts.item(at, -1)] for at in range(len(sources))]
+    calls: list[_Call] = []
+    work = 0
+    for rows, schedule, share in zip(sources, schedules, shares, strict=True):
+        calls += _calls(rows, schedule, _in_basis(queries, rows.key_type), scale, softcap, share)
+        work += schedule.rows_seen * heads * dim
 
     def run() -> None:
-        for kernel, scratch_size, arguments, counter in jobs:
-            kernel(*arguments, counter, np.empty(scratch_size, np.float32))
+        for kernel, scratch_size, arguments in calls:
+            kernel(*arguments, np.empty(scratch_size, np.float32))
 
     run_together(run, min(threads, work // _WORK_PER_THREAD))
-    for kind, share in shares:
-        rotate_in_place(kind.format, kind.dim, share, back=True)
-    return out if all(compiled(merge)(*arguments) for arguments in results) else None
+    for rows, share in zip(sources, shares, strict=True):
+        rotate_in_place(rows.value_type.format, rows.value_type.dim, share, back=True)
+    out = np.empty((tokens, heads, value_dim), np.float32)
+    return out if compiled(merge)(partials, starts, sinks, queries, out) else None
+
+
+def _calls(
+    rows: PackedRows,
+    schedule: Schedule,
+    queries: Floats,
+    scale: float,
+    softcap: float,
+    partials: Floats,
+) -> Iterator[_Call]:
+    def call(body: Callable[..., None], own: Floats, work: tuple[Ints, ...], out: Floats) -> _Call:
+        stored, counter = (rows.keys, rows.values, schedule.cells), np.zeros(1, np.int64)
+        arguments = own, *stored, *work, scale, softcap, out, counter
+        return _Call(*rows.kernel(body, queries.shape[1] // len(rows.keys)), arguments)
+
+    for own, ranges in schedule.prefills:
+        share = partials[schedule.starts[own.start] : schedule.starts[own.stop]]
+        yield call(prefill.prefill, queries[own], (ranges,), share)
+    if len(schedule.shared_jobs):
+        yield call(decode.decode_shared, queries, (schedule.shared_jobs, schedule.groups), partials)
+    if len(schedule.jobs):
+        yield call(decode.decode, queries, (schedule.jobs,), partials)
 
 
 def _in_basis(queries: Floats, keys: RowType) -> Floats:

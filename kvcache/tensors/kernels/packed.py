@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
-from kvcache.tensors.kernels.simd import Pointer, Value, minimum, when
-from kvcache.tensors.kernels.vector_math import PIECE, padded, tanh
+from kvcache.tensors.kernels.simd import Pointer, Value, loop, minimum, target, when
+from kvcache.tensors.kernels.vector_math import PIECE, load_floats, padded, pieces, tanh
 
 
 class Readable(Protocol):
@@ -19,7 +19,9 @@ class Readable(Protocol):
 
     def row_bytes(self, dim: int) -> int: ...
 
-    def read(self, row: Pointer, dim: int, piece: Value, count: int) -> Iterator[Value]: ...
+    def read(
+        self, row: Pointer, dim: int, piece: Value, count: int, lanes: int
+    ) -> Iterator[Value]: ...
 
 
 @dataclass(frozen=True, repr=False)
@@ -48,7 +50,7 @@ class HeadRows:
         return self._base + self._cells[minimum(index, self._cells.shape[0] - 1)] * self._stride
 
     def read(self, row: Pointer, piece: Value, count: int) -> Iterator[Value]:
-        return self.kind.format.read(row, self.kind.dim, piece, count)
+        return self.kind.format.read(row, self.kind.dim, piece, count, target.lanes)
 
     def prefetch(self, row: Pointer, piece: Value, dim: int) -> None:
         """Ask for the share of a row that falls to one piece of a loop over `dim` values.
@@ -59,9 +61,38 @@ class HeadRows:
         for offset in range(0, min(share, 256), 64):
             (row + piece * share + offset).prefetch()
 
+    def unpack(self, first: Value, count: Value, tile: Pointer) -> "UnpackedRows":
+        """Decode `count` rows into scratch memory, for many queries to read."""
+        unpacked = UnpackedRows(tile, self.kind.dim, first)
+        for index in loop(first, first + count):
+            row, upcoming = self.row(index), self.row(index + 8)
+            for piece, width in pieces(self.kind.dim):
+                self.prefetch(upcoming, piece, self.kind.dim)
+                for part, vector in enumerate(self.read(row, piece, width)):
+                    (unpacked.row(index) + piece * PIECE + part * target.lanes).store(vector)
+        return unpacked
+
+
+class UnpackedRows:
+    """A tile of rows as floats, from the token `first` on. It reads as `HeadRows` does."""
+
+    def __init__(self, tile: Pointer, dim: int, first: Value) -> None:
+        self._tile, self._pitch, self._first = tile, pitch(dim), first
+
+    def row(self, index: Value) -> Pointer:
+        return self._tile + (index - self._first) * self._pitch
+
+    def read(self, row: Pointer, piece: Value, count: int) -> Iterator[Value]:
+        return load_floats(row + piece * PIECE, padded(count, target.lanes), target.lanes)
+
+
+def pitch(dim: int) -> int:
+    """Floats from one unpacked row to the next. A power of two would crowd a few cache sets."""
+    return padded(dim, PIECE) + 16
+
 
 def cap_scores(scores: Pointer, offsets: Iterator[Value], softcap: Value) -> None:
     """Squash the vectors at `offsets` into ±softcap, unless it is 0."""
     with when(softcap > 0.0):
         for at in offsets:
-            (scores + at).store(tanh((scores + at).load() / softcap) * softcap)
+            (scores + at).store(tanh((scores + at).load(target.lanes) / softcap) * softcap)

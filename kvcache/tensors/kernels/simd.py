@@ -16,7 +16,11 @@ from typing import Any, TypeAlias
 from llvmlite import ir
 
 LANES = 8
-"""Floats in a vector. LLVM splits a vector in two where registers are narrower."""
+"""Floats in a vector, unless a kernel asks for more. LLVM splits one that is wider than a register.
+
+Quantisers always use this many, so that their sums, and hence their bytes, are the same everywhere.
+"""
+MOST_LANES = 16
 
 Kind: TypeAlias = Any
 F16, F32 = ir.HalfType(), ir.FloatType()
@@ -29,6 +33,16 @@ class Target:
 
     builder: Any = None
     features: frozenset[str] = frozenset()
+
+    @property
+    def lanes(self) -> int:
+        """Floats in the widest vector that is worth using."""
+        return MOST_LANES if "avx512f" in self.features else LANES
+
+    @property
+    def registers(self) -> int:
+        """How many such vectors the processor holds."""
+        return 32 if "avx512f" in self.features else 16
 
 
 target = Target()
@@ -182,6 +196,13 @@ class Variable:
         target.builder.store(new.ir, self._slot)
 
 
+def temporary(count: int) -> Pointer:
+    """Room for `count` floats, until the kernel returns."""
+    with target.builder.goto_entry_block():
+        slot = target.builder.alloca(F32, count)
+    return Pointer(slot, F32)
+
+
 def constant(number: float | list[int] | list[float], kind: Kind = F32, lanes: int = 0) -> Value:
     """A scalar, a scalar in each of `lanes` lanes, or a vector from a list."""
     if isinstance(number, list):
@@ -234,6 +255,12 @@ def where(condition: Value, yes: Operand, no: Operand) -> Value:
     if condition.lanes and not first.lanes:
         first, second = first.spread(condition.lanes), second.spread(condition.lanes)
     return Value(target.builder.select(condition.ir, first.ir, second.ir))
+
+
+def bits_of(word: Value, lanes: int) -> Value:
+    """A condition whose lane `i` is bit `i` of an integer."""
+    bits = word.to(ir.IntType(lanes)).ir
+    return Value(target.builder.bitcast(bits, _type(ir.IntType(1), lanes)))
 
 
 def maximum(a: Value, b: Operand) -> Value:

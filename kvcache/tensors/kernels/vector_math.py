@@ -29,15 +29,29 @@ LOWEST = -3.4028234663852886e38
 PIECE = 32
 """Rows are read this many values at a time: one block of the ggml formats."""
 
-_INTERLEAVINGS = (  # each is one cheap instruction on x86
-    ((0, 8, 1, 9, 4, 12, 5, 13), (2, 10, 3, 11, 6, 14, 7, 15)),
-    ((0, 1, 8, 9, 4, 5, 12, 13), (2, 3, 10, 11, 6, 7, 14, 15)),
-    ((0, 1, 2, 3, 12, 13, 14, 15), (4, 5, 6, 7, 8, 9, 10, 11)),
-)
+_ARM = "aarch64", "arm64"
+
+# Pairs of shuffles whose sum folds two vectors into one. Each is one cheap instruction on x86.
+_FOLDS = {
+    8: (
+        ((0, 8, 1, 9, 4, 12, 5, 13), (2, 10, 3, 11, 6, 14, 7, 15)),
+        ((0, 1, 8, 9, 4, 5, 12, 13), (2, 3, 10, 11, 6, 7, 14, 15)),
+        ((0, 1, 2, 3, 12, 13, 14, 15), (4, 5, 6, 7, 8, 9, 10, 11)),
+    ),
+    16: tuple(
+        [[start + at + half for start in starts for at in four] for half in (0, second)]
+        for starts, four, second in (
+            (range(0, 16, 4), (0, 16, 1, 17), 2),
+            (range(0, 16, 4), (0, 1, 16, 17), 2),
+            (range(0, 32, 8), (0, 1, 2, 3), 4),
+            (range(0, 32, 8), (0, 1, 2, 3), 4),
+        )
+    ),
+}
 
 
-def zero() -> Value:
-    return constant(0.0, F32, LANES)
+def zero(lanes: int = LANES) -> Value:
+    return constant(0.0, F32, lanes)
 
 
 def padded(count: int, unit: int = LANES) -> int:
@@ -55,10 +69,10 @@ def pieces(dim: int) -> Iterator[tuple[Value, int]]:
             yield piece, dim % PIECE
 
 
-def load_floats(source: Pointer, count: int) -> Iterator[Value]:
+def load_floats(source: Pointer, count: int, lanes: int = LANES) -> Iterator[Value]:
     """`count` values as vectors, the last filled up with zeros. Reads nothing past the end."""
-    for at in range(0, count, LANES):
-        yield (source + at).load(min(LANES, count - at)).pick(range(LANES))
+    for at in range(0, count, lanes):
+        yield (source + at).load(min(lanes, count - at)).pick(range(lanes))
 
 
 def stream_floats(source: Pointer, count: int) -> Iterator[Value]:
@@ -91,14 +105,14 @@ def across(combine: Combine, vector: Value, stride: int = 1) -> Value:
 
 
 def reduce_each(combine: Combine, vectors: Sequence[Value]) -> Value:
-    """A vector whose lane `i` combines the lanes of `vectors[i]`, for up to eight vectors.
+    """A vector whose lane `i` combines the lanes of `vectors[i]`, for as many as it has lanes.
 
     Folding them into each other takes a third of the work of reducing each alone.
     """
     if len(vectors) == 1:
         return across(combine, vectors[0])
-    level = _eight(vectors)
-    for low, high in _INTERLEAVINGS:
+    level = _square(vectors)
+    for low, high in _FOLDS[vectors[0].lanes]:
         pairs = zip(level[::2], level[1::2], strict=True)
         level = [combine(a.pick(low, b), a.pick(high, b)) for a, b in pairs]
     return level[0]
@@ -106,25 +120,34 @@ def reduce_each(combine: Combine, vectors: Sequence[Value]) -> Value:
 
 def transposed(vectors: Sequence[Value]) -> list[Value]:
     """Eight vectors in which lane `i` of the `j`-th is lane `j` of `vectors[i]`."""
-    level = _eight(vectors)
+    level = _square(vectors)
     for _ in range(3):
         halves = ((0, 8, 1, 9, 2, 10, 3, 11), (4, 12, 5, 13, 6, 14, 7, 15))
         level = [level[i].pick(half, level[i + 4]) for i in range(4) for half in halves]
     return level
 
 
-def _eight(vectors: Sequence[Value]) -> list[Value]:
-    return [*vectors, *[vectors[-1]] * (LANES - len(vectors))]
+def _square(vectors: Sequence[Value]) -> list[Value]:
+    return [*vectors, *[vectors[-1]] * (vectors[0].lanes - len(vectors))]
 
 
 def look_up(table: Value, indices: Value) -> Value:
-    """`table[indices]`, for 16 bytes or for 8 floats."""
-    if table.kind == I8 and "ssse3" in target.features:
-        return call("llvm.x86.ssse3.pshuf.b.128", table.ir.type, table, indices)
-    if table.kind == F32 and "avx2" in target.features:
-        return call("llvm.x86.avx2.permps", table.ir.type, table, indices)
-    found = table
-    for lane in range(table.lanes):
+    """`table[indices % len(table)]`, for 8, 16 or 32 floats, or 16 bytes with indices < 128."""
+    features, shape, kind = target.features, (table.lanes, indices.lanes), indices.ir.type
+    if table.kind == I8 and "ssse3" in features:
+        return call("llvm.x86.ssse3.pshuf.b.128", kind, table, indices)
+    if table.kind == I8 and not features.isdisjoint(_ARM):
+        return call("llvm.aarch64.neon.tbl1.v16i8", kind, table, indices & 15)
+    found = constant(0, table.kind, indices.lanes)
+    if table.kind == F32 and shape == (8, 8) and "avx2" in features:
+        return call("llvm.x86.avx2.permps", found.ir.type, table, indices)
+    if table.kind == F32 and shape == (16, 16) and "avx512f" in features:
+        return call("llvm.x86.avx512.permvar.sf.512", found.ir.type, table, indices)
+    if table.kind == F32 and shape == (32, 16) and "avx512f" in features:
+        low, high = table.pick(range(16)), table.pick(range(16, 32))
+        return call("llvm.x86.avx512.vpermi2var.ps.512", found.ir.type, low, indices, high)
+    indices &= table.lanes - 1
+    for lane in range(indices.lanes):
         found = found.replaced(lane, table[indices[lane]])
     return found
 
@@ -163,7 +186,7 @@ def _polynomial(x: Value, coefficients: list[float]) -> Value:
 
 def _converts_halves() -> bool:
     """Without an instruction for it, LLVM calls a library function that numba does not link."""
-    return not target.features.isdisjoint({"f16c", "aarch64", "arm64"})
+    return not target.features.isdisjoint({"f16c", *_ARM})
 
 
 def from_half(bits: Value) -> Value:

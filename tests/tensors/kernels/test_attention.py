@@ -5,6 +5,7 @@ import pytest
 
 import kvcache as kv
 from kvcache.tensors.formats.table import FORMATS
+from kvcache.tensors.kernels.attention import PackedRows
 from tests.support import attention, normal, visible
 
 
@@ -150,3 +151,57 @@ def test_scores_that_overflow_are_refused_not_returned_as_nan(count):
         step.write(0, np.full((count, 2, 32), 1e30), np.ones((count, 2, 32)))
         with pytest.raises(kv.InvalidInputError, match="overflowed"):
             step.attend(0, np.full((count, 4, 32), 1e30))
+
+
+@pytest.mark.parametrize(
+    ("layer", "heads"),
+    [
+        (kv.Attention(2, 64, k="q8_0", v="q4_0"), 8),
+        pytest.param(kv.Attention(1, 40, window=1500), 7, marks=pytest.mark.slow),
+    ],
+)
+def test_sequences_that_share_a_prefix_get_the_bits_that_each_gets_alone(layer, heads):
+    cache, shape = (
+        kv.Cache([layer], 4000, sequences=24, max_batch=2200),
+        (layer.kv_heads, layer.head_dim),
+    )
+    with cache.step({(parent := cache.begin()): [0] * 2200}) as step:
+        step.write(0, *normal(2, 2200, *shape))
+    forks = [parent.fork() for _ in range(20)]
+    with cache.step({forks[0]: [1] * 3}) as step:
+        step.write(0, *normal(2, 3, *shape))
+    counts = [1] * 19 + [30]
+    k, q = normal(49, *shape, seed=1), normal(49, heads, layer.head_dim, seed=2)
+
+    def attended(batch, rows):
+        with cache.step(batch) as step:
+            step.write(0, k[rows], k[rows])
+            out = step.attend(0, q[rows], softcap=20.0)
+            step.abort()
+        return out.tobytes()
+
+    batch = {seq: [2] * count for seq, count in zip(forks, counts, strict=True)}
+    alone = (attended({s: t}, slice(at, at + len(t))) for at, (s, t) in enumerate(batch.items()))
+    assert attended(batch, slice(None)) == b"".join(alone)
+
+
+def test_a_batch_of_short_sequences_takes_one_kernel_call(monkeypatch):
+    calls, kernel = [], PackedRows.kernel
+    monkeypatch.setattr(PackedRows, "kernel", lambda *given: calls.append(1) or kernel(*given))
+    cache = kv.Cache([kv.Attention(2, 32)], 64)
+    with cache.step({cache.begin(): [0] for _ in range(64)}) as step:
+        step.write(0, *normal(2, 64, 2, 32))
+        step.attend(0, normal(64, 4, 32))
+    assert len(calls) == 1
+
+
+def test_large_channels_in_keys_and_queries_cost_no_accuracy():
+    k, v, q = normal(500, 1, 64), normal(500, 1, 64, seed=1), normal(1, 4, 64, seed=2)
+    k[..., 3], q[..., 7] = k[..., 3] + 200, q[..., 7] * 50
+    cache = kv.Cache([kv.Attention(1, 64)], 500, k="q8_0", v="q4_0")
+    with cache.step({(seq := cache.begin()): [0] * 499}) as step:
+        step.write(0, k[:-1], v[:-1])
+    with cache.step({seq: [0]}) as step:
+        step.write(0, k[-1:], v[-1:])
+        out, expected = step.attend(0, q), attention(q, *step.read(0, seq))
+    assert np.abs(out - expected).max() <= 1e-4 * np.abs(expected).max()

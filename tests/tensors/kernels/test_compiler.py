@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import llvmlite.binding as llvm
 import pytest
 
 ROOT = Path(__file__).parents[3]
@@ -117,7 +118,12 @@ file.write_text(file.read_text().replace("return across(", "packed[0] = 7; retur
 
 
 @pytest.mark.slow
-def test_the_kernels_pass_on_a_processor_without_extensions():
+@pytest.mark.parametrize("features", ["", "+ssse3,+sse4.1,+avx,+avx2,+fma,+f16c"])
+def test_the_kernels_pass_on_a_processor_with_fewer_extensions(features):
+    """That takes the portable twins of instructions, and the narrower vectors."""
+    host = llvm.get_host_cpu_features()
+    usable = ",".join(name for name in features.split(",") if host.get(name[1:]))
     chosen = "not any_number and not any_row and not threads and not memory"
     tests = ["tests/tensors/formats", "tests/tensors/kernels/test_attention.py", "-k", chosen]
-    assert " passed" in python("-m", "pytest", "-q", *tests, NUMBA_CPU_NAME="generic")
+    processor = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": usable}
+    assert " passed" in python("-m", "pytest", "-q", *tests, **processor)
