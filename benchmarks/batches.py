@@ -15,8 +15,8 @@ def short() -> Table:
         "Many short sequences",
         "One layer of a decode step of 64 sequences of 38 tokens, in f16 on one thread. Beside it, "
         "torch stores the new rows in dense float32 tensors and runs SDPA. A step's first layer "
-        "also finds the cells, so it is timed with opening and aborting the step.",
-        ["heads", "`write` and `attend`", "torch", "as fast", "a step of one layer"],
+        "also finds the cells, which its other layers then share.",
+        ["heads", "`write` and `attend`", "torch", "as fast", "a step's first layer"],
     )
     before, count, length = torch.get_num_threads(), 64, 38
     torch.set_num_threads(1)

@@ -81,15 +81,18 @@ class ZoneAllocator:
         self._untouched = 0  # zones from here on were never used, and cost no memory yet
         self._empty: set[int] = set()
         self._partial: set[int] = set()  # every other zone with room, and some that have filled
+        self._last_freed = 0
 
     def take(self, count: int, after: int) -> IntList:
         self.free -= count
         cell = after + 1
         goes_on = cell % ZONE != 0 and not self._is_taken[cell]
-        if goes_on and count == 1:
-            self._is_taken[cell] = True
-            self._load[cell // ZONE] += 1
-            return [cell]
+        if count == 1:
+            if goes_on:
+                return self._take_one(cell)
+            last = self._last_freed
+            if not self.free and not self._is_taken[last] and self._load[last // ZONE]:
+                return self._take_one(last)  # it is the only free cell, as after each eviction
         cells = np.empty(count, np.int64)
         done = 0
         while done < count:
@@ -115,7 +118,7 @@ class ZoneAllocator:
     def give_back(self, pages: IntList) -> None:
         self.free += len(pages)
         if len(pages) == 1:
-            cell = int(pages[0])
+            cell = self._last_freed = int(pages[0])
             self._is_taken[cell] = False
             self._unload(cell // ZONE, 1)
         elif len(pages):
@@ -145,6 +148,11 @@ class ZoneAllocator:
         roomy = set((np.flatnonzero(~taken) // ZONE).tolist())
         known = self._empty | self._partial | set(range(self._untouched, self._zones))
         audit(roomy <= known, "every free cell can be found")
+
+    def _take_one(self, cell: int) -> IntList:
+        self._is_taken[cell] = True
+        self._load[cell // ZONE] += 1
+        return [cell]
 
     def _unload(self, zone: int, count: int) -> None:
         self._load[zone] = load = self._load[zone] - count

@@ -55,6 +55,13 @@ class CellRefs:
         held: Mask = self.live[cells if self.page_size == 1 else cells // self.page_size] > 0
         return held
 
+    def idle_at_end(self, cells: IntList) -> int:
+        """How many of the last cells are in pages that no live sequence holds."""
+        if len(cells) == 1:
+            return 0 if self._live[cells[0] // self.page_size] else 1
+        busy = self.in_use(np.asarray(cells, np.int64)).nonzero()[0]
+        return len(cells) - 1 - busy.item(-1) if len(busy) else len(cells)
+
     # For live sequences, which hold pages
 
     def allocate(self, count: int, after: int = -1) -> IntList:
@@ -101,11 +108,17 @@ class CellRefs:
             pages, counts = self._by_page(np.asarray(cells, np.int64))
             self.cached[pages] += counts
 
-    def uncache(self, cells: Ints) -> None:
+    def uncache(self, cells: IntList) -> None:
         """Undo `cache`."""
-        pages, counts = self._by_page(cells)
-        self.cached[pages] = left = self.cached[pages] - counts
-        self._allocator.give_back(pages[(left | self.live[pages]) == 0])
+        if len(cells) == 1:
+            page = int(cells[0]) // self.page_size
+            self._cached[page] = count = self._cached[page] - 1
+            if not count and not self._live[page]:
+                self._allocator.give_back([page])
+        else:
+            pages, counts = self._by_page(np.asarray(cells, np.int64))
+            self.cached[pages] = left = self.cached[pages] - counts
+            self._allocator.give_back(pages[(left | self.live[pages]) == 0])
 
     def rebuild(self, live_pages: Iterable[IntList]) -> None:
         """Make the counts again from the list that each live holder has. Nothing stays cached."""

@@ -30,8 +30,7 @@ def free_cells(
         """Drop whole pages from the end, but no more than are wanted and none that is in use."""
         enough = -(-(leaf.stop - (wanted - refs.free)) // refs.page_size) * refs.page_size
         length = max(enough, tree.held_to(leaf))
-        busy = refs.in_use(leaf.cells.values[length - leaf.start :]).nonzero()[0]
-        return length + 1 + busy.item(-1) if len(busy) else length
+        return leaf.stop - refs.idle_at_end(leaf.cells_from(length))
 
     _shorten_leaves(tree, lambda: refs.free >= wanted, shortest)
     # Whatever else is cached lies on the way to something in use. A sequence that computed a

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
+from kvcache._util.arrays import IntList
 from kvcache._util.buffer import Buffer
 from kvcache.prefix.chain import HashChain, Mark, between
 from kvcache.prefix.policy import UNSTAMPED
@@ -75,6 +76,9 @@ class Node:
         """Its first token, and that token's mark if it has one."""
         return self.tokens.at(0), between(self.marks, self.start, self.start + 1)
 
+    def cells_from(self, index: int) -> IntList:
+        return self.cells.between(index - self.start, self.stop - self.start)
+
     def add_child(self, chain: HashChain) -> "Node | None":
         """An empty child for a sequence that goes on from here; None if its digest is taken."""
         if only := self.children.pop(_ONLY_CHILD, None):
@@ -133,8 +137,9 @@ class Node:
         """Forget the tokens from index `stop` on, which must have no checkpoint or holder."""
         self.tokens.keep(0, stop - self.start)
         self.cells.keep(0, stop - self.start)
-        self.marks = between(self.marks, 0, stop)
-        self.landmarks = _split_list(self.landmarks, stop)[0]
+        if self.marks or self.landmarks:
+            self.marks = between(self.marks, 0, stop)
+            self.landmarks = _split_list(self.landmarks, stop)[0]
         self.stop, self.settled = stop, min(self.settled, stop)
 
     def subtree(self) -> Iterator["Node"]:

@@ -280,7 +280,7 @@ class PrefixTree:
             for holder in list(leaf.holders[beyond]):
                 self.move(holder, PrefixCursor(leaf, length))
         if self.refs:
-            self.refs.uncache(leaf.cells.values[length - leaf.start :])
+            self.refs.uncache(leaf.cells_from(length))
         leaf.shorten(length)
         self._refresh(leaf)
         if length == leaf.start:

@@ -1,10 +1,10 @@
 """All that attention knows of a format: how to read a piece of a row."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
-from kvcache.tensors.kernels.simd import Pointer, Value, loop, minimum, target, when
+from kvcache.tensors.kernels.simd import I64, Pointer, Value, loop, minimum, target, temporary, when
 from kvcache.tensors.kernels.vector_math import PIECE, load_floats, padded, pieces, tanh
 
 
@@ -47,7 +47,14 @@ class HeadRows:
 
     def row(self, index: Value) -> Pointer:
         """The row of token `index`. Past the end it is the last token's, so tiles need no tail."""
-        return self._base + self._cells[minimum(index, self._cells.shape[0] - 1)] * self._stride
+        return self._base + self._offset(index)
+
+    def located(self, first: Value, count: int) -> Callable[[Value], Pointer]:
+        """`row(first + i)` for `i < count`, worked out beforehand, for several passes."""
+        offsets = temporary(count, I64)
+        for i in loop(0, count):
+            offsets[i] = self._offset(first + i)
+        return lambda i: self._base + offsets[i]
 
     def read(self, row: Pointer, piece: Value, count: int) -> Iterator[Value]:
         return self.kind.format.read(row, self.kind.dim, piece, count, target.lanes)
@@ -72,6 +79,9 @@ class HeadRows:
                     (unpacked.row(index) + piece * PIECE + part * target.lanes).store(vector)
         return unpacked
 
+    def _offset(self, index: Value) -> Value:
+        return self._cells[minimum(index, self._cells.shape[0] - 1)] * self._stride
+
 
 class UnpackedRows:
     """A tile of rows as floats, from the token `first` on. It reads as `HeadRows` does."""
@@ -81,6 +91,9 @@ class UnpackedRows:
 
     def row(self, index: Value) -> Pointer:
         return self._tile + (index - self._first) * self._pitch
+
+    def located(self, first: Value, count: int) -> Callable[[Value], Pointer]:
+        return lambda i: self.row(first + i)
 
     def read(self, row: Pointer, piece: Value, count: int) -> Iterator[Value]:
         return load_floats(row + piece * PIECE, padded(count, target.lanes), target.lanes)

@@ -196,11 +196,11 @@ class Variable:
         target.builder.store(new.ir, self._slot)
 
 
-def temporary(count: int) -> Pointer:
-    """Room for `count` floats, until the kernel returns."""
+def temporary(count: int, kind: Kind = F32) -> Pointer:
+    """Room for `count` numbers, until the kernel returns."""
     with target.builder.goto_entry_block():
-        slot = target.builder.alloca(F32, count)
-    return Pointer(slot, F32)
+        slot = target.builder.alloca(kind, count)
+    return Pointer(slot, kind)
 
 
 def constant(number: float | list[int] | list[float], kind: Kind = F32, lanes: int = 0) -> Value:

@@ -147,6 +147,8 @@ class Team:
     ) -> None:
         """sums[head] += weight[key, head] × value[key], with a few columns' sums in registers."""
         lanes, heads = self.lanes, range(self.size)
+        row_of = values.located(tile, TILE)
+        later = upcoming.located(tile + TILE, TILE) if upcoming else row_of
         for columns in self._passes():
             places = [self.sums + each.piece * PIECE + each.part * lanes for each in columns]
             places_by_head = [[at + head * self.value_pitch for at in places] for head in heads]
@@ -155,11 +157,11 @@ class Team:
                 for head in heads
             ]
             for key in loop(0, count):
-                row, vectors = values.row(tile + key), []
+                row, vectors = row_of(key), []
                 for piece, width, part in columns:
                     vectors.append(list(values.read(row, piece, width))[part])
                     if upcoming and not part:
-                        upcoming.prefetch(upcoming.row(tile + TILE + key), piece, self.value_dim)
+                        upcoming.prefetch(later(key), piece, self.value_dim)
                 for head in heads:
                     weight = self.scores[key * self.stride + head].spread(lanes)
                     for total, vector in zip(sums[head], vectors, strict=True):
