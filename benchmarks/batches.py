@@ -15,8 +15,9 @@ def short() -> Table:
         "Many short sequences",
         "One layer of a decode step of 64 sequences of 38 tokens, in f16 on one thread. Beside it, "
         "torch stores the new rows in dense float32 tensors and runs SDPA. A step's first layer "
-        "also finds the cells, which its other layers then share.",
-        ["heads", "`write` and `attend`", "torch", "as fast", "a step's first layer"],
+        "also finds the cells, which its other layers then share. The last column has that too, "
+        "and the opening and aborting of the step.",
+        ["heads", "`write` and `attend`", "torch", "as fast", "a whole step of one layer"],
     )
     before, count, length = torch.get_num_threads(), 64, 38
     torch.set_num_threads(1)

@@ -55,11 +55,8 @@ class _Uniform(b.BlockFormat):
     def codes(self, packed: Pointer, lanes: int) -> Iterator[Value]:
         fifths = (packed + self.header).cast(I32)[0]
         for part, low in enumerate(b.nibbles(packed + self.nbytes - 16, lanes)):
-            yield (
-                where(bits_of(fifths >> part * lanes, lanes), low | 16, low)
-                if self.bits == 5
-                else low
-            )
+            fifth = bits_of(fifths, part * lanes, lanes)
+            yield where(fifth, low | 16, low) if self.bits == 5 else low
 
     def values(
         self, packed: Pointer, lanes: int, value: Callable[[Value], Value]

@@ -40,9 +40,11 @@ def decode(
     """Each packed row is unpacked in registers, once for a team of `size` query heads."""
     heads = queries.shape[1]
     own = Team(size, key_type.dim, value_type.dim, scratch.aligned())
-    for item in claim(counter, jobs.shape[0] * (heads // size)):
-        job, head = jobs + item // (heads // size) * 4, item % (heads // size) * size
-        kv_head, stop = head // (heads // keys.shape[0]), job[1]
+    teams = heads // keys.shape[0] // size  # of each KV head
+    # One KV head's jobs come in a row, so that each has prefetched the start of the next.
+    for item in claim(counter, keys.shape[0] * jobs.shape[0] * teams):
+        kv_head, job = item // teams // jobs.shape[0], jobs + item // teams % jobs.shape[0] * 4
+        head, stop = (kv_head * teams + item % teams) * size, job[1]
         key_rows = HeadRows(key_type, keys, kv_head, cells)
         value_rows = HeadRows(value_type, values, kv_head, cells)
         own.begin(queries + (job[2] * heads + head) * key_type.dim, scale)

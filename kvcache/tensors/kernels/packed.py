@@ -4,7 +4,18 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
-from kvcache.tensors.kernels.simd import I64, Pointer, Value, loop, minimum, target, temporary, when
+from kvcache.tensors.kernels.simd import (
+    I64,
+    Pointer,
+    Value,
+    Variable,
+    constant,
+    loop,
+    minimum,
+    target,
+    temporary,
+    when,
+)
 from kvcache.tensors.kernels.vector_math import PIECE, load_floats, padded, pieces, tanh
 
 
@@ -67,6 +78,19 @@ class HeadRows:
         share = -(-self.nbytes * PIECE // padded(dim, PIECE))
         for offset in range(0, min(share, 256), 64):
             (row + piece * share + offset).prefetch()
+
+    def prefetcher(self, first: Value, count: int, turns: int) -> Callable[[], None]:
+        """Each call asks for a little more of `count` rows, in order: a row in so many `turns`."""
+        row_of, turn = self.located(first, count), Variable(constant(0, I64))
+        share = -(-self.nbytes // turns)
+
+        def prefetch_next() -> None:
+            start = row_of(minimum(turn.value // turns, count - 1)) + turn.value % turns * share
+            for offset in range(0, share, 64):
+                (start + offset).prefetch()
+            turn.value += 1
+
+        return prefetch_next
 
     def unpack(self, first: Value, count: Value, tile: Pointer) -> "UnpackedRows":
         """Decode `count` rows into scratch memory, for many queries to read."""

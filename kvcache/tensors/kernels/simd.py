@@ -257,10 +257,13 @@ def where(condition: Value, yes: Operand, no: Operand) -> Value:
     return Value(target.builder.select(condition.ir, first.ir, second.ir))
 
 
-def bits_of(word: Value, lanes: int) -> Value:
-    """A condition whose lane `i` is bit `i` of an integer."""
-    bits = word.to(ir.IntType(lanes)).ir
-    return Value(target.builder.bitcast(bits, _type(ir.IntType(1), lanes)))
+def bits_of(word: Value, first: int, lanes: int) -> Value:
+    """A condition whose lane `i` is bit `first + i` of an int32."""
+    if "avx512f" in target.features:  # its conditions are bits already
+        bits = (word >> first).to(ir.IntType(lanes)).ir
+        return Value(target.builder.bitcast(bits, _type(ir.IntType(1), lanes)))
+    own = constant([1 << first + lane for lane in range(lanes)], I32)
+    return (word.spread(lanes) & own).equals(own)
 
 
 def maximum(a: Value, b: Operand) -> Value:

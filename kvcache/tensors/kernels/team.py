@@ -1,5 +1,6 @@
 """The running softmax of a *team*: query heads of one token that share a KV head."""
 
+import functools
 import operator
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -7,7 +8,6 @@ from typing import NamedTuple
 from kvcache.tensors.kernels.packed import HeadRows, UnpackedRows, cap_scores
 from kvcache.tensors.kernels.simd import (
     F32,
-    I32,
     I64,
     MOST_LANES,
     Pointer,
@@ -18,13 +18,13 @@ from kvcache.tensors.kernels.simd import (
     loop,
     maximum,
     target,
-    where,
 )
 from kvcache.tensors.kernels.vector_math import (
     LOWEST,
     PIECE,
     across,
     exp,
+    join,
     load_floats,
     padded,
     pieces,
@@ -35,6 +35,7 @@ from kvcache.tensors.kernels.vector_math import (
 
 TILE = 64
 LARGEST = 8  # heads, for which there are registers
+_UNROLLED = 4  # vectors of scores at once, since each step of `exp` waits for the one before
 
 
 def size_for(group: int) -> int:
@@ -44,7 +45,7 @@ def size_for(group: int) -> int:
 
 def memory_size(size: int, key_dim: int, value_dim: int) -> int:
     rows = size * (padded(key_dim, MOST_LANES) + padded(value_dim, MOST_LANES))
-    return rows + _stride(size) * TILE + 4 * MOST_LANES
+    return rows + _stride(size) * TILE + (3 + _UNROLLED) * MOST_LANES
 
 
 def _stride(size: int) -> int:
@@ -123,19 +124,21 @@ class Team:
         """Turn scores into weights, and find the `fade` of what was summed under a lower peak."""
         lanes, used = self.lanes, count * self.stride
         cap_scores(self.scores, loop(0, used, lanes), softcap)
+        offsets = range(0, _UNROLLED * lanes, lanes)
+        for at in offsets:  # whatever lies past the last key gets no weight
+            (self.scores + used + at).store(constant(float("-inf"), F32, lanes))
         peak = Variable(before := self.peak.load(lanes))
-        for at in loop(0, used, lanes):
-            real = constant(list(range(lanes)), I32) < (used - at).to(I32)
-            scores = where(real, (self.scores + at).load(lanes), float("-inf"))
-            (self.scores + at).store(scores)
-            peak.value = maximum(peak.value, scores)
+        for first in loop(0, used, offsets.stop):
+            scores = ((self.scores + first + at).load(lanes) for at in offsets)
+            peak.value = maximum(peak.value, functools.reduce(maximum, scores))
         self.peak.store(top := across(maximum, peak.value, self.stride))
         self.fade.store(fade := exp(before - top))
         total = Variable(self.total.load(lanes) * fade)
-        for at in loop(0, used, lanes):
-            weights = exp((self.scores + at).load(lanes) - top)
-            (self.scores + at).store(weights)
-            total.value += weights
+        for first in loop(0, used, offsets.stop):
+            weights = exp(join([(self.scores + first + at).load(lanes) - top for at in offsets]))
+            (self.scores + first).store(weights)
+            parts = (weights.pick(range(at, at + lanes)) for at in offsets)
+            total.value += functools.reduce(operator.add, parts)
         self.total.store(total.value)
 
     def gather(
@@ -145,30 +148,19 @@ class Team:
         count: Value,
         upcoming: HeadRows | None = None,
     ) -> None:
-        """sums[head] += weight[key, head] × value[key], with a few columns' sums in registers."""
-        lanes, heads = self.lanes, range(self.size)
-        row_of = values.located(tile, TILE)
-        later = upcoming.located(tile + TILE, TILE) if upcoming else row_of
-        for columns in self._passes():
-            places = [self.sums + each.piece * PIECE + each.part * lanes for each in columns]
-            places_by_head = [[at + head * self.value_pitch for at in places] for head in heads]
-            sums = [
-                [Variable(at.load(lanes) * self.fade[head]) for at in places_by_head[head]]
-                for head in heads
-            ]
-            for key in loop(0, count):
-                row, vectors = row_of(key), []
-                for piece, width, part in columns:
-                    vectors.append(list(values.read(row, piece, width))[part])
-                    if upcoming and not part:
-                        upcoming.prefetch(later(key), piece, self.value_dim)
-                for head in heads:
-                    weight = self.scores[key * self.stride + head].spread(lanes)
-                    for total, vector in zip(sums[head], vectors, strict=True):
-                        total.value = fma(vector, weight, total.value)
-            for head in heads:
-                for at, total in zip(places_by_head[head], sums[head], strict=True):
-                    at.store(total.value)
+        """sums[head] += weight[key, head] × value[key].
+
+        Both ways add the keys in order, and so give the same bits. Going by rows is quicker where
+        registers are so few that each pass by columns would decode a block again, and where a
+        small team on unquantised rows waits for memory, which likes to be read in order.
+        """
+        splits_blocks = self._columns_in_pass * self.lanes < PIECE
+        if isinstance(values, HeadRows) and (
+            splits_blocks or (self.size <= 2 and values.nbytes >= 2 * self.value_dim)
+        ):
+            self._gather_by_rows(values, tile, count, upcoming)
+        else:
+            self._gather_by_columns(values, tile, count, upcoming)
 
     def finish(self, partials: Pointer) -> None:
         total = across(operator.add, self.total.load(self.lanes), self.stride)
@@ -181,10 +173,15 @@ class Team:
             partial[self.value_dim] = self.peak[head]
             partial[self.value_dim + 1] = total[head]
 
-    def _passes(self) -> Iterator[list[_Column]]:
-        """Loop over a row's columns, as many at a time as leave a quarter of the registers free."""
+    @property
+    def _columns_in_pass(self) -> int:
+        """A power of two, whose sums leave a quarter of the registers free."""
         fit = min(target.registers * 3 // 4 // self.size, 8)
-        most = 1 << fit.bit_length() - 1
+        return 1 << fit.bit_length() - 1
+
+    def _passes(self) -> Iterator[list[_Column]]:
+        """Loop over a row's columns, as many at a time as fit in registers."""
+        most = self._columns_in_pass
         together = max(most * self.lanes // PIECE, 1)  # pieces
         whole = self.value_dim // PIECE // together * together
 
@@ -194,8 +191,7 @@ class Team:
                 for piece, width in widths
                 for part in range(-(-width // self.lanes))
             ]
-            count = -(-len(columns) // most)
-            return [columns[at::count] for at in range(count)]  # a byte's two nibbles stay together
+            return [columns[at : at + most] for at in range(0, len(columns), most)]
 
         if whole:
             for piece in loop(0, whole, together):
@@ -204,3 +200,63 @@ class Team:
         yield from split(
             [(constant(at // PIECE, I64), min(self.value_dim - at, PIECE)) for at in rest]
         )
+
+    def _gather_by_columns(
+        self, values: HeadRows | UnpackedRows, tile: Value, count: Value, upcoming: HeadRows | None
+    ) -> None:
+        """Pass over the keys for a few columns at a time, whose sums stay in registers."""
+        lanes, heads = self.lanes, range(self.size)
+        row_of = values.located(tile, TILE)
+        turns = -(-self.value_dim // (self._columns_in_pass * lanes))
+        prefetch = upcoming.prefetcher(tile + TILE, TILE, turns) if upcoming else lambda: None
+        for columns in self._passes():
+            starts = [self.sums + each.piece * PIECE + each.part * lanes for each in columns]
+            places = [[start + head * self.value_pitch for start in starts] for head in heads]
+            sums = [[Variable(at.load(lanes) * self.fade[h]) for at in places[h]] for h in heads]
+            for key in loop(0, count):
+                row = row_of(key)
+                vectors = [list(values.read(row, c.piece, c.width))[c.part] for c in columns]
+                prefetch()
+                for head in heads:
+                    weight = self._weight(key, head)
+                    for total, vector in zip(sums[head], vectors, strict=True):
+                        total.value = fma(vector, weight, total.value)
+            for head in heads:
+                for at, total in zip(places[head], sums[head], strict=True):
+                    at.store(total.value)
+
+    def _gather_by_rows(
+        self, values: HeadRows, tile: Value, count: Value, upcoming: HeadRows | None
+    ) -> None:
+        """Add two whole rows at a time to sums that stay in memory."""
+        lanes, heads = self.lanes, range(self.size)
+        for at in loop(0, self.value_pitch, lanes):
+            for head in heads:
+                place = self.sums + head * self.value_pitch + at
+                place.store(place.load(lanes) * self.fade[head])
+
+        def add(keys: list[Value]) -> None:
+            rows = [values.row(tile + key) for key in keys]
+            weights = [[self._weight(key, head) for key in keys] for head in heads]
+            later = [upcoming.row(tile + TILE + key) for key in keys] if upcoming else []
+            for piece, width in pieces(self.value_dim):
+                for row in later:
+                    assert upcoming
+                    upcoming.prefetch(row, piece, self.value_dim)
+                parts = zip(*(values.read(row, piece, width) for row in rows), strict=True)
+                for part, vectors in enumerate(parts):
+                    for head in heads:
+                        place = self.sums + head * self.value_pitch + piece * PIECE + part * lanes
+                        total = place.load(lanes)
+                        for vector, weight in zip(vectors, weights[head], strict=True):
+                            total = fma(vector, weight, total)
+                        place.store(total)
+
+        paired = count // 2 * 2
+        for key in loop(0, paired, 2):
+            add([key, key + 1])
+        for key in loop(paired, count):
+            add([key])
+
+    def _weight(self, key: Value, head: int) -> Value:
+        return self.scores[key * self.stride + head].spread(self.lanes)
