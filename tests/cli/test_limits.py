@@ -44,6 +44,7 @@ def gzipped(piece, start=b""):
     return lambda path: path.write_bytes(data)
 
 
+@pytest.mark.slow
 @linux
 @pytest.mark.parametrize(
     ("command", "write", "message"),

@@ -17,6 +17,7 @@ TestPaged = conformance.state_machine(mutants.Paged).TestCase
 TestPaged.settings = hypothesis.settings(max_examples=15, stateful_step_count=15)
 
 
+@pytest.mark.slow
 def test_hypothesis_shrinks_a_failure_to_a_script_that_fails_by_itself():
     with pytest.raises(AssertionError, match=r"\[logits\]") as failure:
         run(adapters.OnlyLogits, stateful_step_count=10)

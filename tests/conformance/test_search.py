@@ -25,7 +25,7 @@ def test_the_library_passes_in_every_mix_of_layers_formats_and_pages(adapter, se
     assert not [gap for gap in report.not_checked if "never succeeded" in gap]
 
 
-@pytest.mark.parametrize("target", ["self", "self-external"])
+@pytest.mark.parametrize("target", [pytest.param("self", marks=pytest.mark.slow), "self-external"])
 def test_the_library_passes_a_short_run(target):
     report = conformance.check(target, seed=2, examples=15, isolate=False)
     assert not report.findings, report
@@ -45,6 +45,7 @@ def test_a_wrong_table_or_slot_would_be_found(name, fault, rule, monkeypatch):
     assert finding.rule == rule
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_and_reports_each_fault_once():
     report = conformance.check(adapters.ThreeFaults, examples=60, isolate=False)
     rules = sorted(finding.rule for finding in report.findings)
@@ -54,6 +55,7 @@ def test_a_run_goes_on_and_reports_each_fault_once():
     )  # a leak costs room
 
 
+@pytest.mark.slow
 def test_a_seed_gives_the_same_report():
     first, second, other = (
         conformance.check(adapters.ThreeFaults, seed=seed, examples=15, isolate=False)
@@ -70,6 +72,7 @@ def test_an_engine_that_shows_only_hits_or_only_logits_is_checked(adapter, rule)
     assert [finding.rule for finding in conformance.check(adapter).findings] == [rule]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("adapter", "rule"), [(adapters.Dies, "crash"), (adapters.Hangs, "hang")])
 def test_a_crash_or_a_hang_is_a_finding_and_the_run_goes_on(adapter, rule):
     report = conformance.check(adapter, examples=20)

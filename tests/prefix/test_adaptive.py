@@ -9,6 +9,7 @@ from tests.replay.test_runs import replay
 from tests.support import FULL, books, simulate, tokens
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", workloads.KINDS)
 def test_it_is_never_far_below_lru_and_never_above_the_optimum(kind):
     trace = replay(workloads.prompts(kind, 1500))

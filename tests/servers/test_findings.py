@@ -64,6 +64,7 @@ def test_reuse_that_a_long_answer_loses_is_found(check, count):
     assert "sliding window" in finding["message"]
 
 
+@pytest.mark.slow
 def test_a_cache_that_is_off_is_found_by_timing(check):
     _, report = check(Toy("no cache", seconds_a_token=SLOW))
     assert len(found(report, "reuse")) == 3

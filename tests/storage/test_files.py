@@ -140,6 +140,7 @@ def test_rows_are_saved_packed_in_the_format_that_was_asked_for(path):
     assert tensors["rows.0.keys"].shape == (3, 1, 18)
 
 
+@pytest.mark.slow
 def test_a_flipped_byte_or_a_cut_anywhere_is_refused_and_changes_nothing(path):
     data, cache = saved(path, 3).read_bytes(), new()
     seq = prefill(cache, cache.begin(tokens(9, 1)))

@@ -197,6 +197,7 @@ def test_a_release_writes_again_what_has_gone_since(tmp_path, monkeypatch):
     assert once(tmp_path / "s", tokens(600)).length == 599
 
 
+@pytest.mark.slow
 def test_a_slow_listing_is_not_a_fault(tmp_path, monkeypatch):
     stock = os.scandir
     monkeypatch.setattr(os, "scandir", lambda path: time.sleep(1.5) or stock(path))

@@ -88,6 +88,7 @@ def test_a_latent_value_is_the_end_of_its_key(name, value_dim):
     attend_in_steps(layer, 4, [40, 1])
 
 
+@pytest.mark.slow
 def test_threads_change_no_bit_of_a_long_context():
     runs = [attend_in_steps(kv.Attention(2, 64), 8, [1100] * 4 + [2, 1], threads=n) for n in (1, 3)]
     assert runs[0].tobytes() == runs[1].tobytes()
