@@ -12,7 +12,7 @@ from kvcache import engine
 from kvcache.cli.generate import DEFAULT_MODEL
 from kvcache.tensors.formats.table import FORMATS
 
-TOKENS = 4096
+TOKENS, LONG = 4096, 32_768
 BASELINE = "rq4_0"
 SETTINGS = [
     ("q8_0", "q4_0", 0),
@@ -47,11 +47,14 @@ def _measure(model, tokens, truth, k, v, recent):
         surprise -= float(ours[np.arange(len(ours)), tokens[at + 1 : at + 1 + len(ours)]].sum())
         agreed += int((ours.argmax(axis=1) == exact.argmax(axis=1)).sum())
         at += len(ours)
-    full, *window = cache.stats().pools
-    own = full.nbytes + sum(pool.nbytes // pool.size * (recent + 16) for pool in window)
-    values = sum(2 * layer.kv_heads * layer.head_dim for layer in model.layers)
-    sizes = own * 8 / TOKENS / values, round(own / TOKENS), round(cache.stats().nbytes / TOKENS)
-    return divergence / TOKENS, np.exp(surprise / TOKENS), agreed / TOKENS, *sizes
+    return divergence / TOKENS, np.exp(surprise / TOKENS), agreed / TOKENS, *_sizes(cache)
+
+
+def _sizes(cache):
+    """Allocated bits a value, those of the full pool alone, and the window's fixed bits."""
+    values = sum(2 * layer.kv_heads * layer.head_dim for layer in cache.layers)
+    full, *window = (pool.nbytes * 8 / values for pool in cache.stats().pools)
+    return (full + sum(window)) / TOKENS, full / TOKENS, sum(window)
 
 
 def quality() -> Table:
@@ -71,37 +74,30 @@ def quality() -> Table:
         f"SmolLM2-135M-Instruct (heads of 64) on the first {TOKENS:,} tokens of Python's "
         "`pydoc_data` topics. KL is the mean divergence from an f32 cache, and top-1 the share of "
         "tokens at which the likeliest next one agrees. The baseline is rq4_0, which is "
-        "llama.cpp's 4-bit cache. Bits and bytes count one sequence's rows, with its exact "
-        "ones and `rewind`; allocated bytes are the whole cache's, with `sequences=1, "
-        "checkpoints=2`.",
+        "llama.cpp's 4-bit cache. Bits are all that the cache allocates, for each value, with "
+        "`sequences=1, checkpoints=2`. The exact rows take a fixed amount, so their share falls as "
+        "the context grows.",
         [
             "keys",
             "values",
             "`exact_recent`",
-            "bits a value",
-            "bytes a token",
-            "allocated",
+            f"bits at {TOKENS:,} tokens",
+            f"at {LONG:,}",
+            "smaller than q8_0 from",
             "KL",
             "of the baseline's",
             "perplexity",
             "top-1",
         ],
     )
-    baseline = results[BASELINE, BASELINE, 0][0]
-    for setting, (kl, perplexity, top, bits, own, allocated) in sorted(
+    baseline, q8_bits = results[BASELINE, BASELINE, 0][0], results["q8_0", "q8_0", 0][3]
+    for setting, (kl, perplexity, top, bits, each, fixed) in sorted(
         results.items(), key=lambda item: item[1][0]
     ):
-        share = f"{kl / baseline:.3f}"
-        table.add(
-            *setting,
-            f"{bits:.2f}",
-            own,
-            allocated,
-            f"{kl:.2g}",
-            share,
-            f"{perplexity:.3f}",
-            f"{top:.1%}",
-        )
+        sizes = f"{bits:.2f}", f"{each + fixed / LONG:.2f}"
+        pays = f"{fixed / (q8_bits - each):,.0f} tokens" if fixed else ""
+        losses = f"{kl:.2g}", f"{kl / baseline:.3f}", f"{perplexity:.3f}", f"{top:.1%}"
+        table.add(*setting, *sizes, pays, *losses)
 
     table.draw = functools.partial(_draw, results)
     return table
@@ -109,11 +105,13 @@ def quality() -> Table:
 
 def _draw(results, axes) -> None:
     shown = sorted(
-        (kl, bits, setting) for setting, (kl, _, _, bits, *_) in results.items() if bits < 9
+        (kl, bits, setting) for setting, (kl, _, _, bits, *_) in results.items() if bits < 12
     )
     for kl, bits, (k, v, recent) in shown:
         name = (k if k == v else f"{k}/{v}") + (f" +{recent}" if recent else "")
         axes.barh(f"{name}: {bits:.2f} bits", kl, color="C1" if recent else "C0", log=True)
     axes.tick_params(axis="y", labelsize=8)
     axes.margins(y=0.01)
-    axes.set(xlabel="KL divergence from f32", title="Keys/values, +exact recent tokens")
+    axes.set(
+        xlabel="KL divergence from f32", title=f"Keys/values, +exact tokens: bits at {TOKENS:,}"
+    )
