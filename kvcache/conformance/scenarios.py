@@ -20,6 +20,20 @@ def request(caller: Caller) -> None:
     caller.send(*prompt)
 
 
+def resend(caller: Caller) -> None:
+    """A quiet server is sent a prompt again, after an answer that is longer than any window."""
+    if not {"prompt", "release"} <= caller.features:
+        return
+    for seq in list(caller.live):
+        caller.do("release", seq)
+    prompt = caller.prompt()
+    if (seq := caller.begin(*prompt)) is not None:
+        caller.prefill(seq)
+        caller.grow(seq, 3 * max(caller.prompts.units), caller.setup.max_batch)
+        caller.do("release", seq)
+        caller.send(*prompt)
+
+
 def lookalike(caller: Caller) -> None:
     """Two prompts that barely differ: in one token, or in one part of the identity."""
     random, prompts = caller.random, caller.prompts
@@ -279,6 +293,7 @@ WEIGHTS: dict[Scenario, int] = {
     edit: 2,
     chain: 2,
     **dict.fromkeys([distant_difference, echo, decode, batch, abort, fill, fork, truncate], 1),
+    resend: 1,
     **dict.fromkeys([long_answer, speculation, detour, save, restore, restart, release, churn], 1),
 }
 """Every scenario, and how often `check` picks it."""

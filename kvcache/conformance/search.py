@@ -188,7 +188,7 @@ class _Search:
     def _plot(self, kind: _Kind) -> Iterator[scenarios.Scenario]:
         """A long life is thousands of allocations in one cache, which is never restarted."""
         if kind is _ENLARGED:
-            yield scenarios.long_answer
+            yield from (scenarios.distant_difference, scenarios.long_answer)
         weights = scenarios.WEIGHTS
         for each in self._random.choices(list(weights), list(weights.values()), k=kind.scenarios):
             if kind is _LONG_LIVED:

@@ -285,13 +285,13 @@ def sweep(model, call, chosen):
 
 
 @pytest.mark.parametrize(("model", "call"), CASES)
-def test_an_interruption_at_a_few_lines(model, call):
+def test_an_interruption_at_a_few_lines(model, call, one_core):
     sweep(model, call, Random(0).sample(list(points(model, call)), 2))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("model", "call"), CASES)
-def test_an_interruption_at_every_line(model, call):
+def test_an_interruption_at_every_line(model, call, one_core):
     sweep(model, call, list(points(model, call)))
 
 
