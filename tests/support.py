@@ -5,6 +5,7 @@ import zlib
 
 import gguf
 import numpy as np
+import pytest
 
 import kvcache as kv
 from kvcache.layers import attention_layers, recurrent_layers
@@ -12,6 +13,11 @@ from kvcache.layers import attention_layers, recurrent_layers
 ROPE = kv.Rope()
 FULL = kv.Attention(1, 32, rope=ROPE)
 STATE = kv.Recurrent({"sum": (2,)})
+
+
+def slow(*values):
+    """A case of a parametrised test that only `pytest -m slow` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def window(size):

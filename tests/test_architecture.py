@@ -38,8 +38,10 @@ BOOKS = ("core", "prefix", "cells")
 def imports(*parts):
     """Each (file, name) that the files of some parts import, or with none given of all."""
     for path in PACKAGE.rglob("*.py"):
+        if part_of(path) not in (parts or DEPTH):
+            continue
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-            if isinstance(node, ast.Import | ast.ImportFrom) and part_of(path) in (parts or DEPTH):
+            if isinstance(node, ast.Import | ast.ImportFrom):
                 base = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
                 yield from ((path, base + alias.name) for alias in node.names)
 

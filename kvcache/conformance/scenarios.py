@@ -24,8 +24,8 @@ def resend(caller: Caller) -> None:
     """A quiet server is sent a prompt again, after an answer that is longer than any window."""
     if not {"prompt", "release"} <= caller.features:
         return
-    for seq in list(caller.live):
-        caller.do("release", seq)
+    for other in list(caller.live):
+        caller.do("release", other)
     prompt = caller.prompt()
     if (seq := caller.begin(*prompt)) is not None:
         caller.prefill(seq)

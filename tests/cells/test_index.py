@@ -2,14 +2,15 @@ import itertools
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
 import kvcache as kv
 from kvcache import cells
 from kvcache.cells import CellArray, PositionIndex
 from kvcache.cells.allocator import FreeList, ZoneAllocator
+from tests.support import slow
 
 STRIDES = st.lists(st.sampled_from([1, 1, 1, 0, 0, 2, 7]), max_size=12)
 
@@ -66,7 +67,9 @@ class IndexesAgainstLists(RuleBasedStateMachine):
         assert self.array.used == len({token for _, entries in self.pairs for _, token in entries})
 
 
-TestIndexesAgainstLists = IndexesAgainstLists.TestCase
+@pytest.mark.parametrize("examples", [10, slow(100)])
+def test_indexes_against_lists(examples):
+    run_state_machine_as_test(IndexesAgainstLists, settings=settings(max_examples=examples))
 
 
 def test_the_package_exports_two_names():

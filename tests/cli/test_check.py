@@ -3,6 +3,7 @@ import json
 import pytest
 
 
+@pytest.mark.slow
 def test_no_findings_exit_0(cli):
     status, out, _ = cli("check", "self", "--examples", 3, "--seed", 7, "--json")
     report = json.loads(out)

@@ -1,5 +1,9 @@
 import json
 
+import pytest
+
+pytestmark = pytest.mark.slow  # the demo compiles a kernel for each format
+
 
 def test_the_demo_computes_its_figures(cli):
     status, out, _ = cli("demo", "--json")

@@ -53,6 +53,7 @@ def test_with_no_format_there_is_a_table_within_80_columns(cli, config, monkeypa
     assert max(len(line) for line in out.splitlines() if "config.json" not in line) <= 80
 
 
+@pytest.mark.slow
 def test_a_plot_is_written(plan, tmp_path):
     plan("--plot", tmp_path / "memory.png", "--budget", "8GiB")
     assert (tmp_path / "memory.png").read_bytes().startswith(b"\x89PNG")

@@ -7,6 +7,7 @@ import pytest
 from kvcache import conformance
 from tests.conformance.block_manager import BlockManager
 from tests.conformance.mutants import Paged
+from tests.support import slow
 
 
 class CounterWraps(BlockManager):
@@ -63,11 +64,11 @@ class StopsCachingAfterAnEviction(BlockManager):
             super().publish(request)
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))])
+@pytest.mark.parametrize("seed", [0, *(slow(n) for n in (1, 2))])
 @pytest.mark.parametrize(
     "manager",
     [
-        pytest.param(CounterWraps, marks=pytest.mark.slow),
+        slow(CounterWraps),
         HashesOnlyTheTail,
         ShortHash,
         NarrowTokens,

@@ -2,11 +2,10 @@ import pytest
 
 from kvcache import conformance
 from tests.conformance import mutants
+from tests.support import slow
 
 
-@pytest.mark.parametrize(
-    ("seed", "examples"), [(0, 25), *(pytest.param(n, 200, marks=pytest.mark.slow) for n in (1, 2))]
-)
+@pytest.mark.parametrize(("seed", "examples"), [(0, 25), *(slow(n, 200) for n in (1, 2))])
 def test_the_paged_cache_passes(seed, examples):
     report = conformance.check(mutants.Paged, seed=seed, examples=examples, isolate=False)
     assert not report.findings, report

@@ -10,6 +10,7 @@ from kvcache import conformance
 from kvcache.conformance.adapters.external import ExternalCache
 from kvcache.conformance.adapters.own import OwnCache
 from tests.conformance import adapters
+from tests.support import slow
 
 
 def names(finding):
@@ -25,12 +26,13 @@ def test_the_library_passes_in_every_mix_of_layers_formats_and_pages(adapter, se
     assert not [gap for gap in report.not_checked if "never succeeded" in gap]
 
 
-@pytest.mark.parametrize("target", [pytest.param("self", marks=pytest.mark.slow), "self-external"])
+@pytest.mark.parametrize("target", [slow("self"), "self-external"])
 def test_the_library_passes_a_short_run(target):
     report = conformance.check(target, seed=2, examples=15, isolate=False)
     assert not report.findings, report
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "fault", "rule"),
     [
@@ -65,6 +67,7 @@ def test_a_seed_gives_the_same_report():
     assert first.operations != other.operations
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("adapter", "rule"), [(adapters.OnlyHits, "hit"), (adapters.OnlyLogits, "logits")]
 )
@@ -80,6 +83,7 @@ def test_a_crash_or_a_hang_is_a_finding_and_the_run_goes_on(adapter, rule):
     assert (finding.rule, names(finding), report.examples) == (rule, ["begin", "fork"], 20)
 
 
+@pytest.mark.slow
 def test_a_findings_script_fails_by_itself(tmp_path):
     (finding,) = conformance.check(adapters.OnlyLogits).findings
     done = subprocess.run(
@@ -98,6 +102,7 @@ def test_what_was_not_checked_is_listed():
     assert "truncate, remove, shift" in str(report)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "message"),
     [

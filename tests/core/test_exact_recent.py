@@ -10,6 +10,7 @@ from tests.support import (
     prefill,
     rows_of,
     simulate,
+    slow,
     stored,
     tokens,
     visible,
@@ -25,10 +26,10 @@ def as_stored(x, name):
     [
         kv.Attention(2, 32, k="q4_0", v="q4_0"),
         kv.Attention(2, 32, k="tq4", v="tq3", window=20),
-        kv.Attention(2, 32, k="f32", v="q4_0", window=3),
-        kv.Attention(2, 32, k="q8_0", v="tq4", chunk=16),
-        kv.Attention(1, 96, k="q8_0", latent=True, v_head_dim=48),
-        kv.Attention(1, 96, k="tq4", latent=True, v_head_dim=64),
+        slow(kv.Attention(2, 32, k="f32", v="q4_0", window=3)),
+        slow(kv.Attention(2, 32, k="q8_0", v="tq4", chunk=16)),
+        slow(kv.Attention(1, 96, k="q8_0", latent=True, v_head_dim=48)),
+        slow(kv.Attention(1, 96, k="tq4", latent=True, v_head_dim=64)),
     ],
 )
 @pytest.mark.parametrize(

@@ -27,6 +27,7 @@ from tests.support import (
     normal,
     prefill,
     serve,
+    slow,
     snapshot,
     tokens,
 )
@@ -354,7 +355,7 @@ def test_a_call_from_inside_a_call_is_refused_and_does_no_harm():
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize("signals", [20, pytest.param(2000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("signals", [20, slow(2000)])
 def test_real_signals_at_random_times(model, signals, tmp_path):
     random, cache, caught = Random(0), new_cache(model, tmp_path), 0
     prompts = [STORED, CACHED, [*OWN, *NEW], *(tokens(30, seed) for seed in range(10, 40))]

@@ -16,7 +16,18 @@ import pytest
 import kvcache as kv
 from kvcache.cells import CellArray, PositionIndex
 from kvcache.tensors.kernels import attention
-from tests.support import FULL, MIXES, STATE, append, assert_cold, compute, prefill, serve, tokens
+from tests.support import (
+    FULL,
+    MIXES,
+    STATE,
+    append,
+    assert_cold,
+    compute,
+    prefill,
+    serve,
+    slow,
+    tokens,
+)
 from tests.tensors.kernels.test_compiler import python
 
 
@@ -30,7 +41,7 @@ def patiently(call):
 
 
 @pytest.mark.parametrize("mix", ["full", "full+window", "full+state"])
-@pytest.mark.parametrize("requests", [6, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("requests", [6, slow(300)])
 def test_four_threads_serve_requests_on_one_cache(mix, requests, tmp_path):
     sizes = {"sequences": 8, "checkpoints": 4, "max_batch": 16, "rewind": 2}
     cache = kv.Cache(MIXES[mix], 256, model_id="toy", store=tmp_path, store_timeout=60, **sizes)
@@ -92,6 +103,7 @@ def test_long_attention_holds_up_no_other_thread(long_attention, aborted):
     assert ("has ended" in str(result.exception())) if aborted else result.result().any()
 
 
+@pytest.mark.slow
 def test_long_attention_works_in_a_thread_after_the_main_one_has_returned():
     code = """
 import threading, numpy as np, kvcache as kv

@@ -166,6 +166,7 @@ def test_64_requests_begun_together_compute_their_prefix_once(layers, times, in_
     cache.check()
 
 
+@pytest.mark.slow
 @given(st.sampled_from(list(MIXES)), st.sampled_from([1, 4]), st.randoms(use_true_random=True))
 def test_catching_up_among_anything_else_gives_a_cold_runs_rows(mix, page_size, random):
     sizes = {"sequences": 3, "checkpoints": 2, "rewind": 2, "max_batch": 8}

@@ -21,6 +21,7 @@ def test_it_is_never_far_below_lru_and_never_above_the_optimum(kind):
         assert 0.98 * lru <= adaptive <= optimal
 
 
+@pytest.mark.slow
 def test_a_real_cache_keeps_the_conversations_that_return():
     reused = {}
     for eviction in ("lru", "adaptive"):

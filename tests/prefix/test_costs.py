@@ -11,7 +11,7 @@ import kvcache as kv
 from kvcache.prefix import node, tree
 from tests import crowds
 from tests.paged import PagedEngine
-from tests.support import FULL, MIXES, append, assert_cold, serve, tokens
+from tests.support import FULL, MIXES, append, assert_cold, serve, slow, tokens
 
 PACKAGE = kv.__path__[0]
 
@@ -34,6 +34,7 @@ def lines(call, repeats=20):
     return max(counts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "scene",
     [
@@ -86,7 +87,7 @@ def test_straightening_keeps_what_requests_ended_in_and_what_sequences_hold():
 
 @pytest.mark.parametrize("mix", MIXES)
 @pytest.mark.parametrize(("page_size", "eviction"), [(1, "lru"), (4, "adaptive")])
-@pytest.mark.parametrize("steps", [150, pytest.param(2500, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("steps", [150, slow(2500)])
 def test_straightening_among_anything_else(mix, page_size, eviction, steps, monkeypatch):
     monkeypatch.setattr(tree, "_LONG_PATH", 2)
     monkeypatch.setattr(node, "_FEW_CHILDREN", 2)

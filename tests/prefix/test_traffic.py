@@ -6,7 +6,7 @@ import pytest
 
 import kvcache as kv
 from tests import conversations
-from tests.support import FULL, STATE, append, serve, simulate, window
+from tests.support import FULL, STATE, append, serve, simulate, slow, window
 from tests.support import tokens as seeded
 
 MODELS = {"hybrid": [FULL, STATE], "window": [FULL, window(1024)]}
@@ -94,6 +94,7 @@ def test_edits_and_other_answers_among_other_chats(cache, text):
     assert share(again) > 0.98
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lengths", [[5000] * 12, [20_000] * 5 + [1000] * 7])
 def test_chats_that_have_ended_do_not_hold_the_room(cache, text, lengths):
     for length in lengths:
@@ -154,7 +155,7 @@ def test_a_prompt_is_cut_alike_whatever_the_cache_has_seen(cache, text):
     ("kind", "count"),
     [
         ("all at once", 150),
-        *(pytest.param(kind, 400, marks=pytest.mark.slow) for kind in conversations.KINDS),
+        *(slow(kind, 400) for kind in conversations.KINDS),
     ],
 )
 def test_each_kind_of_traffic(model, kind, count):

@@ -46,6 +46,7 @@ def test_flags(released):
     assert released["flags"].keys() - surface.flags().keys() == set()
 
 
+@pytest.mark.slow
 @releases
 def test_json_fields(released):
     assert released["json"].items() - surface.json_fields().items() == set()

@@ -8,9 +8,9 @@ import pytest
 
 from kvcache.servers import agreement
 from tests.servers.toy import Toy, serving
+from tests.support import slow
 
 SLOW = 4e-5  # seconds a token: enough to time a prompt
-slow = lambda *values: pytest.param(*values, marks=pytest.mark.slow)  # noqa: E731
 
 
 def found(report, rule):
@@ -55,6 +55,7 @@ def test_logprobs_show_a_fault_that_seldom_changes_a_word(check):
     assert found(check(Toy("slightly wrong rows"))[1], "logits")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", ["true", None, slow("zero"), slow("all")])
 def test_reuse_that_a_long_answer_loses_is_found(check, count):
     status, report = check(Toy("window", count=count, seconds_a_token=SLOW))

@@ -57,6 +57,7 @@ def test_a_loaded_sequence_has_the_same_bytes_and_goes_on_alike(path, mix, forma
     assert second.begin(tokens(70)).reuse.length == 69
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mix", ["full+state", "full+window", "state"])
 def test_a_checkpoint_is_reused_in_a_new_process(path, mix):
     cache = new(MIXES[mix], rewind=0)

@@ -60,6 +60,7 @@ def test_of_a_prefix_beyond_the_limit_the_beginning_is_kept(tmp_path, caplog):
     assert once(tmp_path, tokens(1500)).length == 512
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", ["flip", "cut", "empty", "swap", "remove"])
 def test_any_damaged_file_costs_at_most_a_miss_and_is_then_healed(tmp_path, damage, caplog):
     settings = {"layers": MIXES["everything"], "block_size": 128}
@@ -139,6 +140,7 @@ def test_a_disk_that_hangs_costs_a_miss_and_the_queue_stays_bounded(tmp_path, mo
         freed.set()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", [1, 3, 19, 22])
 def test_a_writer_killed_in_mid_write_leaves_a_store_that_works(tmp_path, victim):
     code = f"""
@@ -159,6 +161,7 @@ serve(cache, tokens(600))
     assert not left.exists()
 
 
+@pytest.mark.slow
 def test_two_processes_share_a_store_and_finish_their_writes_unasked(tmp_path):
     code = "for seed in {}: serve(cache, tokens(300) + tokens(40, seed), [1, 2]); cache.clear()"
     children = [child(code.format(seeds), tmp_path) for seeds in (range(8), range(11, 3, -1))]

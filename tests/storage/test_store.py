@@ -46,6 +46,7 @@ def test_stored_rows_have_the_same_bytes(store):
     assert seen[0] == seen[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layers", [*MIXES.values(), [window(200), FULL], [window(200)]])
 @pytest.mark.parametrize("block", [16, 7])
 def test_any_prompt_gets_within_a_block_of_what_memory_would_give(store, layers, block):

@@ -7,7 +7,7 @@ from hypothesis.extra.numpy import arrays
 
 import kvcache as kv
 from kvcache.tensors.formats.table import FORMATS
-from tests.support import normal
+from tests.support import normal, slow
 
 GGML = [
     "f32",
@@ -62,7 +62,7 @@ def test_any_row_gives_ggmls_bytes(name, x):
     np.testing.assert_array_equal(kv.quantize(x, name), ggml_bytes(x, name))
 
 
-@pytest.mark.parametrize("name", ["iq4_nl", "tq4", "tq3", "rq8_0", "rq5_0", "rq4_0"])
+@pytest.mark.parametrize("name", ["iq4_nl", "rq4_0", *map(slow, ["tq4", "tq3", "rq8_0", "rq5_0"])])
 @given(x=arrays(np.float32, (9, 96), elements=st.floats(-5e3, 5e3, width=32)))
 def test_the_halves_agree_where_gguf_has_no_quantiser(name, x):
     for rows in (x, awkward_rows()[:90], awkward_rows()[97:]):

@@ -6,7 +6,7 @@ import pytest
 import kvcache as kv
 from kvcache.tensors.formats.table import FORMATS
 from kvcache.tensors.kernels.attention import PackedRows
-from tests.support import attention, normal, visible
+from tests.support import attention, normal, slow, visible
 
 
 def attend_in_steps(layer, heads, steps, positions=None, threads=1, **options):
@@ -34,7 +34,9 @@ def attend_in_steps(layer, heads, steps, positions=None, threads=1, **options):
     return np.concatenate(outputs)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize(
+    "name", [n if n in ("f16", "q8_0", "q4_0", "tq4") else slow(n) for n in FORMATS]
+)
 def test_each_format_is_attended_as_stored(name):
     attend_in_steps(kv.Attention(2, 64, k=name, v=name), 8, [1, 2, 130, 1, 97, 1])
 
@@ -44,7 +46,7 @@ def test_keys_and_values_may_differ_in_format_and_size():
     attend_in_steps(kv.Attention(2, 96, v_head_dim=64, k="tq3", v="tq4"), 4, [70, 1, 3])
 
 
-@pytest.mark.parametrize("dim", [1, 5, 40, 72, 257])
+@pytest.mark.parametrize("dim", [5, 40, slow(1), slow(72), slow(257)])
 def test_float_formats_take_any_head_size(dim):
     attend_in_steps(kv.Attention(1, dim, k="f16", v="f32"), 2, [3, 100, 1])
 
@@ -158,7 +160,7 @@ def test_scores_that_overflow_are_refused_not_returned_as_nan(count):
     ("layer", "heads"),
     [
         (kv.Attention(2, 64, k="q8_0", v="q4_0"), 8),
-        pytest.param(kv.Attention(1, 40, window=1500), 7, marks=pytest.mark.slow),
+        slow(kv.Attention(1, 40, window=1500), 7),
     ],
 )
 def test_sequences_that_share_a_prefix_get_the_bits_that_each_gets_alone(layer, heads):

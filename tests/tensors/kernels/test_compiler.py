@@ -65,12 +65,13 @@ def warm_folder(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("suffix", "damage"),
     [
         ("nbc", lambda data: b""),
-        pytest.param("nbi", lambda data: data[:40], marks=pytest.mark.slow),
-        pytest.param("nbc", lambda d: d[:900] + bytes(900) + d[1800:], marks=pytest.mark.slow),
+        ("nbi", lambda data: data[:40]),
+        ("nbc", lambda d: d[:900] + bytes(900) + d[1800:]),
     ],
     ids=["empty code", "short index", "changed code"],
 )
@@ -82,7 +83,8 @@ def test_a_damaged_cache_costs_one_compilation(warm_folder, tmp_path, suffix, da
     assert [(log.count("data saved"), log[-5:]) for log in logs] == [(1, "803f\n"), (0, "803f\n")]
 
 
-@pytest.mark.parametrize("fault", ["full", pytest.param("read-only", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["full", "read-only"])
 def test_a_folder_that_cannot_be_written_costs_only_the_compilation(tmp_path, fault):
     refusing = """
 import errno, os
