@@ -15,8 +15,8 @@ from kvcache.conformance.adapter import Adapter, Setup
 from kvcache.conformance.caller import Caller
 from kvcache.conformance.engine import Engine, IsolatedEngine, engine_for
 from kvcache.conformance.gaps import gaps
-from kvcache.conformance.report import Report
-from kvcache.conformance.runner import Operation, Runner, run_script
+from kvcache.conformance.report import Finding, Report
+from kvcache.conformance.runner import Operation, Runner, ingredients, run_script
 from kvcache.conformance.triage import BASIC, Triage
 from kvcache.conformance.violation import Violation
 from kvcache.errors import InvalidInputError
@@ -24,6 +24,8 @@ from kvcache.errors import InvalidInputError
 _DEFAULT_SECONDS = 45
 _SHRINK_SECONDS = 6
 _MOST_DEATHS = 3  # of the engine in one set-up, before the others get its turns
+_READABLE = 10  # operations in a finding
+_SECOND_LOOKS = 30  # ordinary examples, in search of a readable form of a finding
 
 
 class _Kind(NamedTuple):
@@ -158,7 +160,15 @@ class _Search:
             if self._done % kind.every == kind.every // 2
         )
         runner = self._start(kind)
-        caller = Caller(runner, self._features(kind), self._random)
+        if violation := self._play(runner, kind, self._features(kind)):
+            known = list(self._findings)
+            self._avoided[self._turn] |= self._triage.record(runner.setup, runner.trace, violation)
+            for finding in [each for each in self._findings if each not in known]:
+                if kind is not _ORDINARY and len(finding.operations) > _READABLE:
+                    self._look_again(finding)
+
+    def _play(self, runner: Runner, kind: _Kind, features: frozenset[str]) -> Violation | None:
+        caller = Caller(runner, features, self._random)
         try:
             for scenario in self._plot(kind):
                 if len(runner.trace) < kind.operations and time.monotonic() < self._deadline:
@@ -167,8 +177,25 @@ class _Search:
         except Violation as violation:
             self._hangs += violation.rule == "hang"
             self._deaths[self._turn] += not self._engine.alive
-            self._avoided[self._turn] |= self._triage.record(runner.setup, runner.trace, violation)
-        self._tally += runner.tally
+            return violation
+        finally:
+            self._tally += runner.tally
+        return None
+
+    def _look_again(self, long: Finding) -> None:
+        """Seek a large example's fault in ordinary ones, with only the features that it used.
+
+        Few faults need the size, but a long prompt and the steps that match it are hard to shrink.
+        """
+        setup, features = self._description.setups[self._turn], ingredients(long.operations)
+        for _ in range(_SECOND_LOOKS):
+            if time.monotonic() > self._deadline or not self._engine.alive:
+                return
+            runner = Runner(self._engine, self._description, setup)
+            violation = self._play(runner, _ORDINARY, features)
+            if violation and violation.rule == long.rule:
+                self._triage.shorten(long, setup, runner.trace, violation)
+                return
 
     def _start(self, kind: _Kind) -> Runner:
         """A new cache. In each kind of example, every set-up gets a turn before any has two."""

@@ -50,6 +50,13 @@ class Triage:
                 return shown | self.record(setup, ran, wrong)
         return shown
 
+    def shorten(self, long: Finding, setup: Setup, script: Script, violation: Violation) -> None:
+        """Put another failure of the same fault in the place of `long`, if it shrinks further."""
+        others = (finding for finding in self.findings if finding is not long)
+        if not any(self._explains(other, setup, script, violation) for other in others):
+            new = self._shrunk(setup, script, violation)
+            self.findings[self.findings.index(long)] = min(long, new, key=_complexity)
+
     def _explains(self, known: Finding, setup: Setup, script: Script, violation: Violation) -> bool:
         """Whether a failure is probably a known fault again: it has all that that one needs.
 
