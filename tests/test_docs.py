@@ -26,12 +26,25 @@ def test_an_example_prints_what_it_says(code, capsys, tmp_path, monkeypatch):
     assert capsys.readouterr().out.splitlines() == re.findall(r"^# (.*)", code, re.M)
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize(
     "page", [*PAGES, *sorted(ROOT.glob("docs/guide/*.md"))], ids=lambda page: page.name
 )
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
+
+
+def test_the_guide_lists_every_chapter():
+    guide = ROOT / "docs" / "guide"
+    listed = re.findall(r"^\d+\. .*\((.*)\)$", (guide / "README.md").read_text("utf-8"), re.M)
+    assert {*listed, "README.md"} == {page.name for page in guide.glob("*.md")}
 
 
 def test_the_guide_is_what_its_examples_print_and_draw():
