@@ -77,7 +77,7 @@ class PositionIndex:
         With `stop`, only the tokens before that index count.
         """
         end = self.positions.search(inputs.integer("position", position, None) + 1)
-        count = (end if stop is None else min(end, stop)) - self.positions.start
+        count = (end if stop is None or end < stop else stop) - self.positions.start
         return self.tokens.at(count - 1) if count > 0 else -1
 
     def tokens_at(self, positions: Ints) -> Ints:
@@ -293,8 +293,10 @@ class PositionRuns:
             if after == 0:
                 return self.start
             (base, first, stride), end = self._runs[after - 1], self._runs[after].start
-        index = min(first - (base - position) // stride, end) if stride else end
-        return max(index, self.start)
+        index = first - (base - position) // stride if stride else end
+        if index > end:  # `min` and `max` would add a fifth to the time of `token_at`
+            index = end
+        return index if index > self.start else self.start
 
     def search_all(self, positions: Ints) -> Ints:
         """`search` for each of an array of positions, at a cost that follows their spread."""

@@ -36,6 +36,7 @@ from kvcache.tensors.kernels.vector_math import (
 TILE = 64
 LARGEST = 8  # heads, for which there are registers
 _UNROLLED = 4  # vectors of scores at once, since each step of `exp` waits for the one before
+_LONG_ROW = 512  # bytes; memory is slow to deliver several such rows side by side
 
 
 def size_for(group: int) -> int:
@@ -100,6 +101,8 @@ class Team:
         together = min(max(target.registers // 2 // self.stride, 1), 4)
         if self.size in (5, 6):
             together = 2
+        if isinstance(keys, HeadRows) and keys.nbytes >= min(256 * self.size, _LONG_ROW):
+            together = min(together, 2)
         for key in loop(0, count, together):
             rows = [keys.row(tile + key + i) for i in range(together)]
             later = [upcoming.row(tile + key + i) for i in range(together)] if upcoming else []
@@ -228,7 +231,7 @@ class Team:
     def _gather_by_rows(
         self, values: HeadRows, tile: Value, count: Value, upcoming: HeadRows | None
     ) -> None:
-        """Add two whole rows at a time to sums that stay in memory."""
+        """Add one or two whole rows at a time to sums that stay in memory."""
         lanes, heads = self.lanes, range(self.size)
         for at in loop(0, self.value_pitch, lanes):
             for head in heads:
@@ -252,9 +255,11 @@ class Team:
                             total = fma(vector, weight, total)
                         place.store(total)
 
-        paired = count // 2 * 2
-        for key in loop(0, paired, 2):
-            add([key, key + 1])
+        paired: Value | int = 0
+        if self.size > 1 or values.nbytes < _LONG_ROW:
+            paired = count // 2 * 2
+            for key in loop(0, paired, 2):
+                add([key, key + 1])
         for key in loop(paired, count):
             add([key])
 

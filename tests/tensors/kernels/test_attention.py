@@ -161,6 +161,8 @@ def test_scores_that_overflow_are_refused_not_returned_as_nan(count):
     [
         (kv.Attention(2, 64, k="q8_0", v="q4_0"), 8),
         slow(kv.Attention(1, 40, window=1500), 7),
+        slow(kv.Attention(1, 256), 1),
+        slow(kv.Attention(1, 128, k="f32", v="f32"), 4),
     ],
 )
 def test_sequences_that_share_a_prefix_get_the_bits_that_each_gets_alone(layer, heads):
