@@ -77,17 +77,19 @@ class Replay:
             results = [_Served(seen, seen) for seen in self._seen]
         else:
             results = list(self._by_index(policy, room))
-        reused, misses = 0, collections.Counter(dict.fromkeys(MISSES, 0))
+        total = reused = too_long = 0
+        misses = collections.Counter(dict.fromkeys(MISSES, 0))
         for request, served, ideal in zip(requests, results, self._ideal(), strict=True):
             seen = min(ideal * unit, request.length)
             possible = min(seen, max(request.length - 1, 0))
             matched, resumed = (min(units * unit, possible) for units in served[:2])
+            total += request.length
             reused += resumed
+            too_long += len(request.ids) > room
             misses["new"] += request.length - seen
             misses["last_token"] += seen - possible
             misses["evicted"] += possible - matched
             misses[served.reason] += matched - resumed
-        total, too_long = sum(r.length for r in requests), sum(len(r.ids) > room for r in requests)
         return Run(policy, capacity, total, reused, dict(misses), too_long)
 
     def _ideal(self) -> list[int]:
