@@ -38,8 +38,8 @@ def decode(
     scratch: Pointer,
 ) -> None:
     """Each packed row is unpacked in registers, once for a team of `size` query heads."""
-    heads = queries.shape[1]
-    own = Team(size, key_type.dim, value_type.dim, scratch.aligned())
+    heads, length = queries.shape[1], team.tile_for(key_type)
+    own = Team(size, key_type.dim, value_type.dim, length, scratch.aligned())
     teams = heads // keys.shape[0] // size  # of each KV head
     # One KV head's jobs come in a row, so that each has prefetched the start of the next.
     for item in claim(counter, keys.shape[0] * jobs.shape[0] * teams):
@@ -48,8 +48,8 @@ def decode(
         key_rows = HeadRows(key_type, keys, kv_head, cells)
         value_rows = HeadRows(value_type, values, kv_head, cells)
         own.begin(queries + (job[2] * heads + head) * key_type.dim, scale)
-        for tile in loop(job[0], stop, TILE):
-            count = minimum(stop - tile, TILE)
+        for tile in loop(job[0], stop, length):
+            count = minimum(stop - tile, length)
             own.score(key_rows, tile, count, upcoming=value_rows)
             own.weigh(count, softcap)
             own.gather(value_rows, tile, count, upcoming=key_rows)
@@ -77,7 +77,7 @@ def decode_shared(
     Each tile is unpacked once for them all. Their arithmetic is that of `decode`, to the bit.
     """
     heads, dims = queries.shape[1], (key_type.dim, value_type.dim)
-    unpacked = scratch.aligned()
+    unpacked, length = scratch.aligned(), team.tile_for(key_type)
     teams = unpacked + TILE * pitch(max(dims))
     for item in claim(counter, (groups.shape[0] - 1) * (heads // size)):
         group, head = groups + item // (heads // size), item % (heads // size) * size
@@ -87,13 +87,13 @@ def decode_shared(
         value_rows = HeadRows(value_type, values, kv_head, cells)
 
         def team_of(sharer: Value) -> Team:
-            return Team(size, *dims, teams + sharer * team.memory_size(size, *dims))
+            return Team(size, *dims, length, teams + sharer * team.memory_size(size, *dims))
 
         for sharer in loop(0, sharers):
             token = first[sharer * 4 + 2]
             team_of(sharer).begin(queries + (token * heads + head) * key_type.dim, scale)
-        for tile in loop(first[0], stop, TILE):
-            count = minimum(stop - tile, TILE)
+        for tile in loop(first[0], stop, length):
+            count = minimum(stop - tile, length)
             rows = key_rows.unpack(tile, count, unpacked)
             for sharer in loop(0, sharers):
                 team_of(sharer).score(rows, tile, count)

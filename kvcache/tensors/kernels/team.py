@@ -5,7 +5,7 @@ import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kvcache.tensors.kernels.packed import HeadRows, UnpackedRows, cap_scores
+from kvcache.tensors.kernels.packed import HeadRows, RowType, UnpackedRows, cap_scores
 from kvcache.tensors.kernels.simd import (
     F32,
     I64,
@@ -33,7 +33,7 @@ from kvcache.tensors.kernels.vector_math import (
     zero,
 )
 
-TILE = 64
+TILE = 64  # keys at most, whose scores are found before their values are read
 LARGEST = 8  # heads, for which there are registers
 _UNROLLED = 4  # vectors of scores at once, since each step of `exp` waits for the one before
 _LONG_ROW = 512  # bytes; memory is slow to deliver several such rows side by side
@@ -42,6 +42,11 @@ _LONG_ROW = 512  # bytes; memory is slow to deliver several such rows side by si
 def size_for(group: int) -> int:
     """How many of the `group` query heads of a KV head go together."""
     return max(size for size in range(1, LARGEST + 1) if group % size == 0)
+
+
+def tile_for(keys: RowType) -> int:
+    """Fewer if rows are long, so that a tile and the prefetched one fit the nearest cache."""
+    return TILE if keys.format.row_bytes(keys.dim) < _LONG_ROW else TILE // 2
 
 
 def memory_size(size: int, key_dim: int, value_dim: int) -> int:
@@ -68,8 +73,8 @@ class Team:
     no work across lanes. While rows are read, memory is asked for the `upcoming` ones.
     """
 
-    def __init__(self, size: int, key_dim: int, value_dim: int, memory: Pointer) -> None:
-        self.size, self.key_dim, self.value_dim = size, key_dim, value_dim
+    def __init__(self, size: int, key_dim: int, value_dim: int, tile: int, memory: Pointer) -> None:
+        self.size, self.key_dim, self.value_dim, self.tile = size, key_dim, value_dim, tile
         self.lanes, self.stride = target.lanes, _stride(size)
         self.key_pitch, self.value_pitch = (padded(d, MOST_LANES) for d in (key_dim, value_dim))
         self.peak, self.total, self.fade = (memory + i * MOST_LANES for i in range(3))
@@ -209,9 +214,11 @@ class Team:
     ) -> None:
         """Pass over the keys for a few columns at a time, whose sums stay in registers."""
         lanes, heads = self.lanes, range(self.size)
-        row_of = values.located(tile, TILE)
+        row_of = values.located(tile, self.tile)
         turns = -(-self.value_dim // (self._columns_in_pass * lanes))
-        prefetch = upcoming.prefetcher(tile + TILE, TILE, turns) if upcoming else lambda: None
+        prefetch = (
+            upcoming.prefetcher(tile + self.tile, self.tile, turns) if upcoming else lambda: None
+        )
         for columns in self._passes():
             starts = [self.sums + each.piece * PIECE + each.part * lanes for each in columns]
             places = [[start + head * self.value_pitch for start in starts] for head in heads]
@@ -241,7 +248,7 @@ class Team:
         def add(keys: list[Value]) -> None:
             rows = [values.row(tile + key) for key in keys]
             weights = [[self._weight(key, head) for key in keys] for head in heads]
-            later = [upcoming.row(tile + TILE + key) for key in keys] if upcoming else []
+            later = [upcoming.row(tile + self.tile + key) for key in keys] if upcoming else []
             for piece, width in pieces(self.value_dim):
                 for row in later:
                     assert upcoming
