@@ -16,7 +16,8 @@ import numpy as np
 from kvcache._util.arrays import Array
 from kvcache.errors import CorruptDataError, UnsupportedError
 
-VERSIONS = ("1", "2")
+VERSION = "3"
+READABLE_VERSIONS = ("1", "2", VERSION)
 
 _MARKER, _BLANK = b'"checksum":"', b"0" * 64  # a quote within a JSON string is always escaped
 _TYPES = {"U8": "u1", "I32": "<i4", "I64": "<i8", "F32": "<f4"}
@@ -39,7 +40,7 @@ class Record:
 def pack(record: Record) -> bytes:
     import safetensors.numpy
 
-    metadata = {"format": "kvcache", "version": _version_of(record), "kind": record.kind}
+    metadata = {"format": "kvcache", "version": VERSION, "kind": record.kind}
     metadata |= {"fields": json.dumps(record.fields), "checksum": _BLANK.decode()}
     data = safetensors.numpy.save(record.tensors, metadata)
     before, _, after = _around_checksum(data)
@@ -51,13 +52,13 @@ def unpack(data: bytes, kind: str) -> Record:
     metadata, layout = check_header(lambda count: data[:count], len(data))
     before, digits, after = _around_checksum(data)
     version = f"format version {metadata.get('version')!s:.20}"
-    known = metadata.get("version") in VERSIONS
+    known = metadata.get("version") in READABLE_VERSIONS
     if digits != _checksum(before, after):
         also = "" if known else f", and it claims {version}"
         raise CorruptDataError(f"is damaged: its checksum does not match{also}")
     if not known:
         raise UnsupportedError(
-            f"has {version}, and this kvcache reads up to {VERSIONS[-1]}; upgrade kvcache"
+            f"has {version}, and this kvcache reads up to {VERSION}; upgrade kvcache"
         )
     if metadata.get("kind") != kind:
         raise CorruptDataError(f"holds {metadata.get('kind')!r:.20}, not {kind!r}")
@@ -85,12 +86,6 @@ def check_header(
     if claimed != size:
         raise CorruptDataError(f"is damaged: it has {size:,} bytes, and should have {claimed:,}")
     return metadata, header
-
-
-def _version_of(record: Record) -> str:
-    """A record that uses nothing from version 2 stays version 1, which older releases can read."""
-    is_new = record.kind == "part" or record.fields.keys() & {"parts", "bidirectional"}
-    return "2" if is_new else "1"
 
 
 def _views(data: bytes, layout: dict[str, Any]) -> dict[str, Array]:

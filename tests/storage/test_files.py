@@ -178,9 +178,9 @@ def test_another_cache_refuses_by_name(path, change, message):
 
 def test_a_newer_version_is_refused_by_name(path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(record, "_version_of", lambda record: "3")
+        patch.setattr(record, "VERSION", "4")
         saved(path)
-    with pytest.raises(kv.UnsupportedError, match=r"format version 3.*upgrade"):
+    with pytest.raises(kv.UnsupportedError, match=r"format version 4.*upgrade"):
         new().load(path)
 
 
