@@ -25,21 +25,28 @@ class Bidirectional(tuple[tuple[int, int], ...]):
 
     def rule_out(self, lengths: Mask) -> None:
         """In a mask over the lengths from 0 on, clear those that no sequence may have."""
-        for start, stop in self:
+        for start, stop in self._starting_in(0, len(lengths)):
             lengths[start + 1 : stop] = False
 
     def widen(self, stops: Ints, first: int) -> None:
         """`stops` says how far each token from index `first` on sees. Extend those in a span."""
-        for start, stop in self[bisect_left(self, (first,)) :]:
+        for start, stop in self._starting_in(first, first + len(stops)):
             stops[start - first : stop - first] = stop
 
     def without(self, low: int, high: int) -> "Bidirectional":
         """The spans once the tokens `low .. high - 1` are removed."""
+        if not self or self[-1][1] <= low:
+            return self
 
         def moved(index: int) -> int:
             return index - (min(max(index, low), high) - low)
 
-        return Bidirectional((moved(a), moved(b)) for a, b in self if moved(a) < moved(b))
+        kept = bisect_left(self, (self.floor(low),))
+        later = ((moved(a), moved(b)) for a, b in self[kept:] if moved(a) < moved(b))
+        return Bidirectional((*self[:kept], *later))
+
+    def _starting_in(self, low: int, high: int) -> tuple[tuple[int, int], ...]:
+        return self[bisect_left(self, (low,)) : bisect_left(self, (high,))]
 
 
 CAUSAL = Bidirectional()

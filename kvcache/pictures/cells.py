@@ -61,9 +61,11 @@ def _one_by_one(manager: Manager, pool: Pool, pages: Ints, unit: str) -> list[Li
 
 
 def _stretches(manager: Manager, pool: Pool, pages: Ints, unit: str) -> Iterator[Line]:
-    changes = (np.diff(pages) > 1) | (np.diff(pool.refs.live[pages]) != 0)
+    """Runs of neighbouring pages that have the same holders."""
+    starts_run = np.zeros(pages[-1] + 2, bool)
     for _, held in _pages_by_sequence(manager, pool):
-        changes |= np.diff(np.isin(pages, held))
+        starts_run[np.setxor1d(held, held + 1)] = True  # where its own runs start and stop
+    changes = starts_run[pages[1:]] | (np.diff(pages) > 1) | (np.diff(pool.refs.live[pages]) != 0)
     ends = np.append(np.flatnonzero(changes), len(pages) - 1)
     firsts, lasts = pages[np.append(0, ends[:-1] + 1)], pages[ends]
     holders, size = _holders(manager, pool, firsts[:_MOST_STRETCHES]), pool.refs.page_size
@@ -125,7 +127,7 @@ def _prefix(cursor: PrefixCursor) -> tuple[Ints, Ints]:
     """The tokens and positions of a cached prefix. The tree has positions only as its marks."""
     nodes = [node for node, _ in cursor.path()][::-1]
     tokens = np.concatenate([node.tokens.values for node in nodes])
-    strides = np.ones_like(tokens)
-    for index, context in (mark for node in nodes for mark in node.marks):
-        strides[index:] = stride_in(context)
+    marks = [(0, b""), *(mark for node in nodes for mark in node.marks)]
+    counts = np.diff([index for index, _ in marks], append=len(tokens))
+    strides = np.repeat([stride_in(context) for _, context in marks], counts)
     return tokens, strides.cumsum() - 1

@@ -137,9 +137,10 @@ class HashChain:
         """Forget all from `length` on. What comes there next is plain text."""
         self._asked_last = 0, _ROOT
         del self._digests[length // self.block_size + 1 :]
-        self._marks = self._marks[: bisect_left(self._marks, (length,))]
-        if self._marks and self._marks[-1][1]:
-            self._marks.append((length, b""))
+        kept = bisect_left(self._marks, (length,))
+        plain = [(length, b"")] if kept and self._marks[kept - 1][1] else []
+        if self._marks[kept:] != plain:
+            self._marks = self._marks[:kept] + plain  # a new list, as forks share the old one
 
     def marks(self, start: int, stop: int) -> list[Mark]:
         """The marks of the tokens `start .. stop - 1`."""

@@ -3,6 +3,7 @@ import pytest
 
 import kvcache as kv
 from tests import support
+from tests.prefix.test_costs import lines
 from tests.support import FULL, MIXES, append, normal, prefill, serve, tokens, window
 
 SPANS = [(3, 9), (9, 12), (20, 45)]
@@ -130,3 +131,34 @@ def test_the_mask_is_drawn():
 def test_bad_spans_are_refused(spans, message):
     with pytest.raises(kv.InvalidInputError, match=message):
         kv.Cache([FULL], 64).begin(range(8), bidirectional=spans)
+
+
+def many_spans(count):
+    spans = [(4 * number, 4 * number + 3) for number in range(count)]
+    media = [(start, stop, start) for start, stop in spans]
+    return {"prompt": range(4 * count), "bidirectional": spans, "media": media}
+
+
+def test_beginning_and_drawing_a_prompt_is_linear_in_its_spans():
+    def work(count):
+        cache, arguments = kv.Cache([FULL], 4096, tensors=False), many_spans(count)
+        return lines(lambda: (cache.begin(**arguments), cache.picture()), repeats=1)
+
+    assert work(400) < 4.5 * work(100)
+
+
+def test_a_step_or_a_rejected_draft_costs_no_more_with_more_spans():
+    def work(count):
+        cache = kv.Cache([FULL], 4096, max_batch=4096)
+        seq = cache.begin(**many_spans(count))
+
+        def step(size):
+            with cache.step({seq: range(len(seq), len(seq) + size)}) as opened:
+                opened.write(0, *normal(2, size, 1, 32))
+                opened.read(0, seq)
+
+        early = lines(lambda: step(4), repeats=3)
+        step(4 * count - len(seq))
+        return np.array([early, lines(lambda: (step(2), seq.truncate(len(seq) - 1)), repeats=3)])
+
+    assert (work(400) < 1.2 * work(50)).all()
