@@ -189,7 +189,7 @@ class Cache:
             checked_state(seq, self._gate): inputs.integer("a count of tokens", count, 1)
             for seq, count in batch.items()
         }
-        return self._gate.ask(Manager.fits, counts)
+        return self._gate.change(Manager.fits, counts)
 
     def load(self, path: str | os.PathLike[str]) -> Sequence:
         """The sequence that `Sequence.save` wrote. A file that is refused changes nothing."""
@@ -225,7 +225,7 @@ class Cache:
         self._gate.read(audit.check)
 
     def clear(self) -> None:
-        """Drop all that is cached in memory. Live sequences keep what they hold."""
+        """Drop all that is cached in memory. Live sequences keep their rows, but offer none."""
         self._gate.change(Manager.clear)
 
     def close(self) -> None:

@@ -105,12 +105,12 @@ class Sequence:
         self._gate.change(edits.remove, self._state, *_bounds(start, stop))
 
     def shift(self, start: int, stop: int | None, delta: int) -> None:
-        """Add `delta` to the positions from `start` up to `stop`, and rotate the keys to match."""
+        """Add `delta` to the positions from `start` up to `stop`. No key is rounded again."""
         delta = inputs.integer("delta", delta, -inputs.MAX_ID, inputs.MAX_ID)
         self._move(edits.shift, *_bounds(start, stop), delta)
 
     def divide(self, start: int, stop: int | None, divisor: int) -> None:
-        """Floor-divide the positions from `start` up to `stop`, and rotate the keys to match."""
+        """Floor-divide the positions from `start` up to `stop`. No key is rounded again."""
         divisor = inputs.integer("divisor", divisor, 1, inputs.MAX_ID)
         self._move(edits.divide, *_bounds(start, stop), divisor)
 
@@ -143,7 +143,8 @@ class Sequence:
     def _read(self, manager: Manager, layer: int) -> tuple[Floats, Floats]:
         manager.require_live(self._state)
         self._tensors.require_own("read")
-        return self._tensors.read(layer, self._state.index.tables, self._state.first_visible)
+        state = self._state
+        return self._tensors.read(layer, state.index.tables, state.first_visible, state.key_offsets)
 
     def _read_state(self, manager: Manager, layer: int) -> Mapping[str, Floats]:
         manager.require_live(self._state)
@@ -154,7 +155,7 @@ class Sequence:
     def _move(self, edit: Callable[..., None], start: int, stop: int | None, by: int) -> None:
         if self._tensors.mode is TensorMode.EXTERNAL:
             raise self._tensors.absent(edit.__name__)
-        self._gate.change(edit, self._state, start, stop, by, self._tensors)
+        self._gate.change(edit, self._state, start, stop, by, self._tensors.layout.layers)
 
     def _chunks(self, size: int) -> Iterator[Ints]:
         state, start = self._state, len(self)

@@ -11,6 +11,7 @@ from tests.support import (
     append,
     assert_cold,
     books,
+    compute,
     prefill,
     serve,
     tokens,
@@ -130,6 +131,41 @@ def test_clear_drops_what_is_cached_and_spares_the_living(mix):
     assert not any(pool.cached for pool in cache.stats().pools)
     assert serve(cache, tokens(40)).reason == "cold"
     assert_cold(cache, append(cache, seq, [1]))
+
+
+@pytest.mark.parametrize("mix", MIXES)
+@pytest.mark.parametrize("keep", [False, True])
+def test_no_row_from_before_a_clear_is_ever_offered_or_stored(mix, keep, tmp_path):
+    with kv.Cache(MIXES[mix], 4096, model_id="toy", store=tmp_path / "store") as cache:
+        seq, stepping = append(cache, cache.begin(tokens(40)), tokens(20)), cache.begin(tokens(40))
+        stepping.truncate(0)
+        seq.checkpoint()
+        early_fork = seq.fork()
+        with cache.step({stepping: tokens(10)}) as step:
+            compute(cache, step, {stepping: tokens(10)})
+            cache.clear()
+        seq.save(tmp_path / "file")
+        sequences = [stepping, seq, early_fork, seq.fork(), cache.load(tmp_path / "file")]
+        for each in sequences:
+            assert each.catch_up() == 0
+            assert_cold(cache, append(cache, prefill(cache, each), [1]))
+        seq.truncate(20)
+        for each in sequences:
+            assert cache.peek(tokens(40)).matched == 0
+            each.release(keep)
+        cache.check()
+        assert not any(pool.cached for pool in cache.stats().pools)
+        assert serve(cache, tokens(40)).matched == 0
+
+
+def test_what_is_computed_wholly_after_a_clear_is_reused():
+    cache = kv.Cache([FULL], 256)
+    waiting, emptied = cache.begin(tokens(20)), prefill(cache, cache.begin(tokens(20, seed=1)))
+    cache.clear()
+    prefill(cache, waiting)
+    emptied.truncate(0)
+    append(cache, emptied, tokens(20, seed=1))
+    assert [serve(cache, tokens(20, seed)).length for seed in (0, 1)] == [19, 19]
 
 
 def test_closing_releases_everything():

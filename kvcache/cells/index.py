@@ -148,6 +148,8 @@ class PositionIndex:
 
     def edit(self, start: int, stop: int, positions: "PositionRuns") -> None:
         """Forget the tokens `start .. stop - 1`, and give those that are left new `positions`."""
+        for table in self.tables.values():
+            table.remove(start, stop)
         self.tokens.delete(start - self.start, stop - self.start)
         self.positions = positions
 

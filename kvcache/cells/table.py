@@ -28,11 +28,6 @@ class Span(NamedTuple):
         start = max(start, self.start)
         return Span(start, self.cells[start - self.start : max(stop, start) - self.start])
 
-    def without(self, start: int, stop: int) -> "Span":
-        """What is left, renumbered, when the tokens `start .. stop - 1` leave the sequence."""
-        parts = self.between(0, start).cells, self.between(stop, self.stop).cells
-        return Span(self.start - (min(max(self.start, start), stop) - start), np.concatenate(parts))
-
     def copy(self) -> "Span":
         return Span(self.start, self.cells.copy())
 
@@ -144,6 +139,18 @@ class CellTable:
             self._pages.keep(0, kept)
             self.start, self.stop, self.owns_last_page = min(self.start, stop), stop, False
 
+    def remove(self, start: int, stop: int) -> None:
+        """Give up the tokens `start .. stop - 1`, and renumber the rest. For pages of one cell."""
+        low, high = (min(max(at, self.start), self.stop) - self.start for at in (start, stop))
+        self.refs.release(self.pages[low:high])
+        self._pages.delete(low, high)
+        self.start, self.stop = (after_removal(at, start, stop) for at in (self.start, self.stop))
+
     def release(self) -> None:
         """Give up every page."""
         self.truncate(self.start)
+
+
+def after_removal(index: int, start: int, stop: int) -> int:
+    """What an index or a length becomes when the tokens `start .. stop - 1` leave the sequence."""
+    return index - (min(max(index, start), stop) - start)

@@ -52,6 +52,8 @@ class Setup:
     """Anything else that the adapter wants to know."""
     sinks: int = 0
     """How many of a sequence's first tokens stay visible to window layers, behind the window."""
+    exact_moves: bool = False
+    """Whether moving a key adds no rounding error, however often it is moved."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "layers", checked_layers(self.layers))

@@ -175,6 +175,8 @@ class Promises:
         self._may_overwrite(seq, length)
         standing, self._resend = self.standings[seq], None
         standing.floor = min(standing.floor, length)
+        # The tokens that follow may stand for an image that was cut off, so none need be reused.
+        standing.edited |= not self._live[seq].is_plain_from(length)
         if standing.pin is not None and standing.pin > length:
             standing.pin = None
 

@@ -30,6 +30,8 @@ class Row:
     span: int = 0
     """Names the bidirectional span that it is in; 0 for none."""
     moves: int = 0
+    content: int = 0
+    """Names the image that it stands for; 0 for none."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,15 @@ class Sequence:
                 found = row.token
         return found
 
+    def is_plain_from(self, length: int) -> bool:
+        """Whether the tokens from there on, and the prompt left, are text at rising positions."""
+        tokens: list[Row | Input] = [*self.rows, *self.prompt]
+        before = [-1, *(each.position for each in tokens)]
+        return not any(
+            each.content or each.span or each.position != last + 1
+            for each, last in zip(tokens[length:], before[length:], strict=False)
+        )
+
     def compute(self, tokens: list[int]) -> list[Row]:
         """The rows that a step would add. While some of the prompt remains, it goes first."""
         past = self.scope
@@ -88,7 +99,7 @@ class Sequence:
             else:
                 given = Input(token, new[-1].position + 1 if new else self.next_position)
             fingerprint = hash((past, given.token, given.position, given.content, given.span))
-            new.append(Row(given.token, given.position, fingerprint, given.span))
+            new.append(Row(given.token, given.position, fingerprint, given.span, 0, given.content))
             past = hash((past, fingerprint, given.position))
         return new
 

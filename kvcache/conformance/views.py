@@ -9,7 +9,7 @@ from kvcache._util.arrays import Array
 from kvcache.conformance import fingerprints
 from kvcache.conformance.adapter import Feed, Setup
 from kvcache.conformance.engine import Engine
-from kvcache.conformance.reference import Sequence, visible
+from kvcache.conformance.reference import Row, Sequence, visible
 from kvcache.conformance.violation import Violation
 from kvcache.errors import InvalidInputError
 from kvcache.layers import Attention, Shared, attention_layers, recurrent_layers
@@ -53,7 +53,7 @@ class Views:
 
     def verify_result(self, feed: Feed, model: Sequence, edited: bool, result: Any) -> str | None:
         """Check what a step returned, and say which kind of result it was, if it was checked."""
-        moves = max(row.moves for row in model.rows)
+        moves = self._roundings(model.rows).max()
         tokens = list(range(feed.start, len(model.rows)))
         if "cold" in self._available:
             if edited and not self._setup.exact_edits:
@@ -115,7 +115,7 @@ class Views:
             )
         if kept := _kept(model, len(shown[0]), self._setup.sinks if layer.window else 0):
             rows = [model.rows[at] for at in kept]
-            moves = np.array([row.moves for row in rows])
+            moves = self._roundings(rows)
             expected = fingerprints.keys_and_values(source, layer, rows)
             for name, ours, theirs in zip(("key", "value"), expected, shown, strict=True):
                 what = f"layer {number}'s {name} for token {{}}"
@@ -134,6 +134,10 @@ class Views:
         """How many rows of a layer the next token sees."""
         _, layer = self.attention[number]
         return len(visible(layer, model.rows, model.next_position, self._setup.sinks))
+
+    def _roundings(self, rows: list[Row]) -> Array:
+        """How often each row's key may have been rounded again."""
+        return np.array([0 if self._setup.exact_moves else row.moves for row in rows])
 
     def _compare(
         self, rule: str, what: str, expected: Array, actual: Array, moves: Any, tokens: list[int]

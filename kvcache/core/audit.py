@@ -60,7 +60,8 @@ def _check_sequence(manager: Manager, sequence: SequenceState) -> None:
         audit(not search.lacking(manager.pools, pin.length), "a pinned length can be resumed")
     tree, published = manager.prefixes.tree, sequence.cursor.length
     audit(
-        published <= (length if sequence.edited is None else sequence.edited), "edits are private"
+        published <= (length if sequence.private_from is None else sequence.private_from),
+        "edits are private",
     )
     found = tree.match(sequence.chain, published, tree.start())
     audit(found.find() == sequence.cursor.find(), "a sequence's cursor is at its own prefix")
@@ -74,7 +75,7 @@ def _check_holders_agree(manager: Manager, pool: Pool) -> None:
         for table in sequence.tables_in(pool.refs):
             cells.append(table.span().cells)
             tokens.append(index.tokens.values[table.start : table.stop])
-            positions.append(index.positions.between(table.start, table.stop))
+            positions.append(sequence.key_positions(table.start, table.stop))
     audit(_one_each(cells, positions), "cells have their positions")
     if pool is manager.prefixes.full:
         for node in manager.prefixes.tree.root.subtree():

@@ -5,7 +5,7 @@ The gate gives three guarantees, so that no operation has to think about them:
 - One thread at a time is inside.
 - A change that did not finish, because of a Ctrl-C or a `MemoryError` at any line, is noticed by
   the next call, which first rebuilds the books.
-- A step or a sequence that its caller has dropped is ended, once it would cause a refusal.
+- A step or a sequence that its caller has dropped is ended before the next change.
 """
 
 import os
@@ -16,11 +16,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar, TypeVarTuple
 
-from kvcache.core.manager import Manager, StepIsOpenError
+from kvcache.core.manager import Manager
 from kvcache.core.plan import StepPlan
 from kvcache.core.recovery import recover
 from kvcache.core.sequence_state import SequenceState
-from kvcache.errors import CacheFullError, InvalidInputError, KVCacheError
+from kvcache.errors import InvalidInputError, KVCacheError
 
 _Arguments = TypeVarTuple("_Arguments")
 _Result = TypeVar("_Result")
@@ -34,7 +34,7 @@ class Gate:
         self._manager = manager
         self._lock: Any = threading.RLock()
         self._unfinished: tuple[object, ...] | None = None  # the arguments of a change under way
-        self._dropped: list[SequenceState] = []  # those that lost their handle while they were live
+        self._dropped: list[SequenceState | StepPlan] = []  # lost their handles before they ended
         _GATES.add(self)
 
     def read(
@@ -75,87 +75,65 @@ class Gate:
         result: _Result = self.read(self._change, wrap, operation, arguments)
         return result
 
-    def ask(
-        self, question: Callable[[Manager, *_Arguments], bool], *arguments: *_Arguments
-    ) -> bool:
-        """`read`, for whether a change would be accepted. What was dropped is not in its way."""
-        return self.read(self._ask, question, arguments)
-
-    def reset_lock(self) -> None:
-        """In a new process, where the thread that held the lock does not exist."""
+    def after_fork(self) -> None:
+        """In a new process, where only the thread that forked it exists."""
         self._lock = threading.RLock()
+        if (plan := self._manager.plan) and plan.thread != threading.get_ident():
+            self._dropped.append(plan)
 
     def _change(self, manager: Manager, wrap: Any, operation: Any, arguments: Any) -> Any:
-        while True:
-            self._unfinished = arguments
-            try:
-                result = operation(manager, *arguments)
-                break
-            except KVCacheError as refusal:
-                self._unfinished = None
-                if not self._reclaim(refusal):
-                    raise
+        if self._dropped:
+            self._end_dropped(manager)
+        return self._apply(manager, wrap, operation, arguments)
+
+    def _apply(self, manager: Manager, wrap: Any, operation: Any, arguments: Any) -> Any:
+        self._unfinished = arguments
+        try:
+            result = operation(manager, *arguments)
+        except KVCacheError:
+            self._unfinished = None
+            raise
         if wrap:
             self._unfinished = (*arguments, result)
             made, result = result, wrap(result)
-            note = partial(_note, self._dropped, made) if isinstance(made, SequenceState) else None
-            made.handle = weakref.ref(result, note)
+            made.handle = weakref.ref(result, partial(_note, self._dropped, made))
         manager.prefixes.stay_bounded()
         self._unfinished = None
         return result
 
-    def _ask(self, manager: Manager, question: Any, arguments: Any) -> bool:
-        while True:
-            try:
-                if (answer := bool(question(manager, *arguments))) or not self._release_dropped():
-                    return answer
-            except KVCacheError as refusal:
-                if not self._reclaim(refusal):
-                    raise
-
-    def _reclaim(self, refusal: KVCacheError) -> bool:
-        """End what was dropped and may have caused a refusal. Return whether there was any."""
-        if isinstance(refusal, CacheFullError):
-            return self._abort_dropped() or self._release_dropped()
-        return isinstance(refusal, StepIsOpenError) and self._abort_dropped()
-
-    def _abort_dropped(self) -> bool:
-        plan = self._manager.plan
-        if not (plan and plan.handle and plan.handle() is None):
-            return False
-        self._change(self._manager, None, Manager.abort_step, (plan,))
-        _warn("a step was dropped while it was open, and has been aborted; use `with cache.step()`")
-        return True
-
-    def _release_dropped(self) -> bool:
-        if not self._dropped:
-            return False
-        manager, count = self._manager, len(self._dropped)
-        dropped = [each for each in self._dropped[:count] if manager.is_live(each)]
-        idle = [each for each in dropped if not manager.is_stepping(each)]
+    def _end_dropped(self, manager: Manager) -> None:
+        """A dropped sequence that is in the open step waits until that has ended."""
+        dropped = self._dropped.copy()  # a finaliser may add to the list at any time
+        if manager.plan in dropped:
+            self._apply(manager, None, Manager.abort_step, (manager.plan,))
+            _warn("a step was dropped while it was open, and is aborted; use `with cache.step()`")
+        live = [
+            each for each in dropped if isinstance(each, SequenceState) and each in manager.live
+        ]
+        idle = [each for each in live if not manager.is_stepping(each)]
         for sequence in idle:
-            self._change(manager, None, Manager.release, (sequence, False))
-        if idle == dropped:
-            del self._dropped[:count]
+            self._apply(manager, None, Manager.release, (sequence, True))
+        self._dropped[: len(dropped)] = [each for each in live if each in manager.live]
         if idle:
-            _warn(f"released {len(idle):,} dropped sequence(s) for room; use `with cache.begin()`")
-        return bool(idle)
+            _warn(f"released {len(idle):,} dropped sequence(s); use `with cache.begin()`")
 
 
-def _note(dropped: list[SequenceState], sequence: SequenceState, _: object) -> None:
-    dropped.append(sequence)
+def _note(
+    dropped: list[SequenceState | StepPlan], made: SequenceState | StepPlan, _: object
+) -> None:
+    dropped.append(made)
 
 
 def _warn(message: str) -> None:
     warnings.warn(f"kvcache: {message}", ResourceWarning, stacklevel=2)
 
 
-def _reset_locks() -> None:
+def _after_fork() -> None:
     for gate in _GATES:
-        gate.reset_lock()
+        gate.after_fork()
 
 
 _GATES: weakref.WeakSet[Gate] = weakref.WeakSet()
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_reset_locks)
+    os.register_at_fork(after_in_child=_after_fork)

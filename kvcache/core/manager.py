@@ -50,10 +50,6 @@ class Store(Protocol):
         """Start writing a published sequence's prefix, and the checkpoints along it."""
 
 
-class StepIsOpenError(InvalidInputError):
-    """The call has to wait until the open step has ended."""
-
-
 class Match(NamedTuple):
     """The tokens match up to `cursor`. Every pool can resume at `length`, which may be less."""
 
@@ -105,7 +101,7 @@ class Manager:
     def catch_up(self, sequence: SequenceState) -> int:
         """Take over what others have committed of the prompt left. Return the tokens gained."""
         self.require_idle(sequence)
-        if not sequence.prompt_left or sequence.reusable_length <= sequence.length:
+        if sequence.private_from is not None or sequence.reusable_length <= sequence.length:
             return 0
         cursor = self.prefixes.tree.match(sequence.chain, sequence.reusable_length, sequence.cursor)
         if cursor.length <= sequence.length:
@@ -145,7 +141,7 @@ class Manager:
         """What a step would need, if each sequence gained that many tokens. It changes nothing."""
         self.require_open()
         if self.plan:
-            raise StepIsOpenError("another step is open; commit or abort it first")
+            raise InvalidInputError("another step is open; commit or abort it first")
         if not batch.keys() <= self.live.keys():
             for sequence in batch:
                 self.require_live(sequence)
@@ -233,6 +229,10 @@ class Manager:
         sequence.handle = None
 
     def clear(self) -> None:
+        """The weights may have changed, so no row that exists now is ever offered again."""
+        for sequence in self.live:
+            if sequence.length or self.is_stepping(sequence):
+                sequence.make_private(0)
         self.prefixes.clear()
 
     def close(self) -> None:
@@ -271,7 +271,7 @@ class Manager:
     def require_idle(self, sequence: SequenceState) -> None:
         self.require_live(sequence)
         if self.is_stepping(sequence):
-            raise StepIsOpenError("the sequence is in the open step; commit or abort that first")
+            raise InvalidInputError("the sequence is in the open step; commit or abort that first")
 
     def stats(self, empty_pools: Iterable[PoolStats]) -> Stats:
         """`empty_pools` have the formats and bytes, which the books do not know."""

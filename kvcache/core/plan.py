@@ -7,6 +7,7 @@ nobody can reuse a row that has not been committed.
 The cache's own tensors and an outside engine both carry out this same plan.
 """
 
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
@@ -30,6 +31,7 @@ class StepPlan:
         self.members = batch
         self.is_open = self.interrupted = False
         self.handle: weakref.ref[object] | None = None  # the caller's `Step`
+        self.thread = threading.get_ident()
         self._on_end: list[Callable[[], None]] = []
         self.parts: dict[Pool, PoolPlan] = {}
         for pool in pools:
@@ -62,7 +64,7 @@ class StepPlan:
         """From now on nobody may write in the step's cells."""
         for callback in self._on_end:
             callback()
-        self.is_open, self.interrupted = False, interrupted
+        self.is_open, self.interrupted, self.handle = False, interrupted, None
 
     def commit(self) -> None:
         self.require_open()
@@ -204,15 +206,23 @@ class RowPlan(PoolPlan):
 
     def _count_pages(self) -> None:
         refs, self._wanted = self.pool.refs, []
+        sharing: dict[int, list[int]] = {}  # by last page, the sequences that may not write in it
         for number, table in enumerate(self.tables):
             self._wanted.append(table.pages_needed(self.counts[number]))
-            if table.owns_last_page or table.start == table.stop:
-                continue
-            if table.stop % refs.page_size:
-                if refs.live[table.last_page()] > 1:
-                    self._plan_copy(number)
-                elif refs.cached[table.last_page()]:
-                    self._may_copy.append(number)
+            if (
+                table.stop % refs.page_size
+                and table.start < table.stop
+                and not table.owns_last_page
+            ):
+                sharing.setdefault(table.last_page(), []).append(number)
+        for page, numbers in sharing.items():
+            if refs.live[page] == len(numbers):  # nobody else holds it, so the longest may keep it
+                numbers.sort(key=lambda number: self.tables[number].stop)
+                longest = numbers.pop()
+                if refs.cached[page]:
+                    self._may_copy.append(longest)
+            for number in numbers:
+                self._plan_copy(number)
 
     def _plan_copy(self, number: int) -> None:
         self._wanted[number] += 1

@@ -97,7 +97,7 @@ class PrefixCache:
         A prefix that is cached already keeps its earlier cells. Window cells need a checkpoint.
         """
         if self._settings.prefix_caching:
-            stop = sequence.length if sequence.edited is None else sequence.edited
+            stop = sequence.length if sequence.private_from is None else sequence.private_from
             table = sequence.index.tables[self.full.refs] if self.full else None
             self.tree.advance(sequence.cursor, sequence.chain, stop, table)
 

@@ -1,14 +1,16 @@
 """All the bookkeeping of one sequence."""
 
 import weakref
+from bisect import bisect_left
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from kvcache._util.arrays import IntList, Ints
-from kvcache.cells.index import PositionIndex
+from kvcache.cells.index import PositionIndex, PositionRuns
 from kvcache.cells.refs import CellRefs
-from kvcache.cells.table import CellTable
+from kvcache.cells.table import CellTable, after_removal
 from kvcache.core.bidirectional import CAUSAL, Bidirectional
+from kvcache.core.offsets import UNMOVED, KeyOffsets
 from kvcache.core.pools import Visibility
 from kvcache.core.resume import ResumeSearch, ResumeSource
 from kvcache.errors import InvalidInputError
@@ -74,8 +76,9 @@ class SequenceState:
     """Its bets on which checkpoints later prompts will ask for."""
     length: int = 0
     reuse: Reuse = _NO_REUSE
-    edited: int | None = None
-    """The index of the first edited token. From there on, rows are not a cold run's."""
+    private_from: int | None = None
+    """The index from which its rows may not be a cold run's, and so are offered to nobody."""
+    key_offsets: KeyOffsets = UNMOVED
     pin: Pin | None = None
     is_fork: bool = False
     rewinds: int = 0
@@ -132,6 +135,10 @@ class SequenceState:
         """A search of `sources` for the lengths from which this sequence could go on."""
         return ResumeSearch(self.index.positions, sources, follows_prompt, self.bidirectional)
 
+    def key_positions(self, start: int, stop: int) -> Ints:
+        """The positions that the stored keys of the tokens `start .. stop - 1` are rotated for."""
+        return self.index.positions.between(start, stop) - self.key_offsets.between(start, stop)
+
     def first_visible(self, visibility: Visibility) -> int:
         """The index of the first token that the next one will see."""
         runs = self.index.positions
@@ -144,10 +151,10 @@ class SequenceState:
         if start == last:
             return self.prompt_length
         stop = min(start + size, self.schedule.next_after(start), last)
-        for item in self.media:
-            if item.start < stop < item.stop and item.stop - item.start <= size:
+        if begun := bisect_left(self.media, (stop,)):
+            item = self.media[begun - 1]
+            if stop < item.stop <= item.start + size:
                 stop = item.start if item.start > start else min(item.stop, last)
-                break
         if span := self.bidirectional.around(stop):
             return span[0] if span[0] > start else span[1]
         return stop
@@ -187,9 +194,15 @@ class SequenceState:
 
     def cut(self, length: int) -> None:
         """Forget all that is past `length`, the rest of the prompt included."""
-        if self.edited is None or length <= self.edited:
-            self.edited = None
-            self.chain.truncate(length)
+        if self.private_from is not None and length <= self.private_from:
+            self.private_from = None
+        if length < self.chain.plain_from:
+            # An image or a given position is cut off. If the same tokens are stepped again,
+            # only the engine knows whether they stand for that image.
+            self.make_private(length)
+        self.chain.truncate(length)
+        if self.key_offsets:
+            self.key_offsets = self.key_offsets.without(length, self.length, self.length)
         if length < self.prompt_length:
             self.prompt_length, self.media = 0, ()
             self.schedule = Schedule((), self.schedule.interval)
@@ -200,16 +213,29 @@ class SequenceState:
         self.index.truncate(length)
         self.length = length
 
-    def note_edit(self, first: int, rest: int) -> None:
-        """The index has changed from the token `first` on, so none of that is for others.
+    def make_private(self, index: int) -> None:
+        """Offer nothing for reuse from this token on."""
+        self.private_from = index if self.private_from is None else min(index, self.private_from)
 
-        The token that is there now had the index `rest`.
-        """
-        self.bidirectional = self.bidirectional.without(first, rest)
+    def remove(self, start: int, stop: int, positions: PositionRuns) -> None:
+        """Remove the tokens `start .. stop - 1`. Those that are left have these `positions`."""
+        self.make_private(start)
+        self.chain.truncate(start)
+        self.index.edit(start, stop, positions)
+        self.key_offsets = self.key_offsets.without(start, stop, self.length)
+        self.bidirectional = self.bidirectional.without(start, stop)
         self.length = self.index.stop
-        self.edited = first if self.edited is None else min(first, self.edited)
-        self.chain.truncate(self.edited)
         self.prompt_length, self.media = min(self.prompt_length, self.length), ()
+        if self.pin:
+            for table in self.pin.tables.values():
+                table.remove(start, stop)
+            self.pin = self.pin._replace(length=after_removal(self.pin.length, start, stop))
+
+    def move(self, starts: Ints, deltas: Ints, positions: PositionRuns) -> None:
+        """Move the tokens from each of `starts` on by its delta, to these `positions`."""
+        self.make_private(first := starts.item(0))
+        self.index.edit(first, first, positions)
+        self.key_offsets = self.key_offsets.moved(starts, deltas, self.length)
 
     def set_pin(self, pin: Pin | None) -> None:
         """Hold `pin` from now on, and release the one before it."""

@@ -119,7 +119,7 @@ def _contents(manager: Manager, pool: Pool) -> dict[int, tuple[int, int]]:
     for sequence in manager.live:
         index = sequence.index
         for table in sequence.tables_in(pool.refs):
-            note(table.span(), index.tokens.values, index.positions.between(0, table.stop))
+            note(table.span(), index.tokens.values, sequence.key_positions(0, table.stop))
     return found
 
 

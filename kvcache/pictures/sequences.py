@@ -39,8 +39,8 @@ def _index(pools: list[Pool], sequence: SequenceState) -> Iterator[Line]:
     notes = [f"{sequence.name}: {sequence.length:,} token{'s' * (sequence.length != 1)}"]
     if sequence.prompt_left:
         notes.append(f"{sequence.prompt_left:,} more of its prompt to come")
-    if sequence.edited is not None:
-        notes.append(f"edited from index {sequence.edited:,}")
+    if sequence.private_from is not None:
+        notes.append(f"not for reuse from index {sequence.private_from:,}")
     yield from words(", ".join(notes), 2)
 
     def cell(pool: Pool, index: int) -> Ink:

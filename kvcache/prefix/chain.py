@@ -133,14 +133,15 @@ class HashChain:
         twin.tokens, twin._digests = tokens, self._digests.copy()
         return twin
 
+    @property
+    def plain_from(self) -> int:
+        """The index from which all tokens are plain text."""
+        return self._marks[-1][0] if self._marks else 0
+
     def truncate(self, length: int) -> None:
-        """Forget all from `length` on. What comes there next is plain text."""
+        """The tokens from index `length` on will change. The marks never do."""
         self._asked_last = 0, _ROOT
         del self._digests[length // self.block_size + 1 :]
-        kept = bisect_left(self._marks, (length,))
-        plain = [(length, b"")] if kept and self._marks[kept - 1][1] else []
-        if self._marks[kept:] != plain:
-            self._marks = self._marks[:kept] + plain  # a new list, as forks share the old one
 
     def marks(self, start: int, stop: int) -> list[Mark]:
         """The marks of the tokens `start .. stop - 1`."""

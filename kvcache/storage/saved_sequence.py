@@ -12,6 +12,7 @@ from kvcache.cells.refs import CellRefs
 from kvcache.cells.table import CellTable, Span
 from kvcache.core.bidirectional import Bidirectional
 from kvcache.core.manager import Manager
+from kvcache.core.offsets import UNMOVED, KeyOffsets
 from kvcache.core.pools import Pool
 from kvcache.core.prefix_cache import PrefixCache
 from kvcache.core.sequence_state import Pin, SequenceState
@@ -50,7 +51,7 @@ def to_record(manager: Manager, tensors: Tensors, sequence: SequenceState) -> Re
         "length": sequence.length,
         "prompt_length": sequence.prompt_length,
         "resend_length": sequence.reusable_length,
-        "edited": sequence.edited,
+        "edited": sequence.private_from,
         "scope": scope.hex(),
         "marks": [[at, context.hex()] for at, context in marks],
         "media": [[item.start, item.stop] for item in sequence.media],
@@ -60,6 +61,8 @@ def to_record(manager: Manager, tensors: Tensors, sequence: SequenceState) -> Re
     }
     if sequence.bidirectional:
         fields["bidirectional"] = [list(span) for span in sequence.bidirectional]
+    if sequence.key_offsets:
+        fields["offsets"] = np.column_stack(sequence.key_offsets).tolist()
     return Record(KIND, fields, arrays)
 
 
@@ -173,10 +176,30 @@ def _sequence(
         turn=Turn(partings={FollowUp.RESEND: resend}),
         length=length,
         reuse=Reuse(0, 0, Reason.COLD if settings.prefix_caching else Reason.DISABLED),
-        edited=_length(fields, "edited", length, optional=True),
+        private_from=_length(fields, "edited", length, optional=True),
+        key_offsets=_key_offsets(fields, length),
     )
     manager.schedule_checkpoints(sequence, inputs.ids("checkpoint lengths", fields["due"]).tolist())
     return sequence
+
+
+def _key_offsets(fields: dict[str, Any], length: int) -> KeyOffsets:
+    if "offsets" not in fields:
+        return UNMOVED
+    runs = [
+        (
+            inputs.integer("an index", at, 0, length),
+            inputs.integer("an offset", by, -(2**60), 2**60),
+        )
+        for at, by in fields["offsets"]
+    ]
+    starts, offsets = np.array(runs, np.int64).T
+    if starts[0] or (np.diff(starts) <= 0).any():
+        raise ValueError("its offsets are out of order")
+    edited = _length(fields, "edited", length, optional=True)
+    if edited is None or offsets[starts < edited].any():
+        raise ValueError("a token has moved that was not edited")
+    return KeyOffsets(starts, offsets)
 
 
 def _length(fields: dict[str, Any], name: str, most: int, optional: bool = False) -> int | None:

@@ -3,18 +3,18 @@
 A row never changes while anyone but its writer holds its cell. The books see to that.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 
 from kvcache._util import machine
-from kvcache._util.arrays import Array, Floats, Ints
+from kvcache._util.arrays import Array, Floats
 from kvcache.cells.refs import CellRefs
 from kvcache.cells.table import CellTable
-from kvcache.core.edits import MovePlan
 from kvcache.core.layout import Bindings
+from kvcache.core.offsets import KeyOffsets
 from kvcache.core.pools import Pool, Visibility
 from kvcache.core.settings import MOST_THREADS, TensorMode
 from kvcache.errors import UnsupportedError
-from kvcache.layers import Layer
+from kvcache.tensors.kernels.rope import rotated
 from kvcache.tensors.layout import CacheLayout
 from kvcache.tensors.rows import Rows
 from kvcache.tensors.states import StateSlots
@@ -36,10 +36,6 @@ class Tensors:
             for number, layer in layout.states(pool.layout).items():
                 self.states[pool][number] = StateSlots(layer, pool.layout.size)
 
-    @property
-    def layers(self) -> tuple[Layer, ...]:
-        return self.layout.layers
-
     def require_own(self, call: str) -> None:
         if self.mode is not TensorMode.OWN:
             raise self.absent(call)
@@ -53,7 +49,11 @@ class Tensors:
         )
 
     def read(
-        self, layer: int, tables: Mapping[CellRefs, CellTable], first: Callable[[Visibility], int]
+        self,
+        layer: int,
+        tables: Mapping[CellRefs, CellTable],
+        first: Callable[[Visibility], int],
+        offsets: KeyOffsets,
     ) -> tuple[Floats, Floats]:
         """A layer's keys and values in some tables, from the `first` index that its mask sees."""
         binding = self.bindings.attention(layer)
@@ -67,28 +67,14 @@ class Tensors:
             newer = decoded(binding.exact, max(start, first(binding.exact.visibility)))
             for rows, exact in zip((k, v), newer, strict=True):
                 rows[len(rows) - len(exact) :] = exact
+        if offsets:
+            k = rotated(k, binding.layer, offsets.between(start, start + len(k)))
         return k, v
 
     def state(self, layer: int, tables: Mapping[CellRefs, CellTable]) -> dict[str, Floats]:
         """Views of a layer's state in some tables."""
         pool = self.bindings.state(layer)
         return self.states[pool][layer].read(tables[pool.refs].last_page())
-
-    def prepare_move(self, plans: Iterable[MovePlan]) -> Callable[[], None]:
-        """Rotate copies of the keys, which may overflow. What is returned stores them."""
-        moved = [
-            (plan, rows, rows.moved_keys(plan.cells, plan.deltas))
-            for plan in plans
-            for rows in self.rows[plan.pool].values()
-        ]
-
-        def store() -> None:
-            for plan, rows, keys in moved:
-                copied: Ints = (plan.destinations != plan.cells).nonzero()[0]
-                rows.copy(plan.cells[copied], plan.destinations[copied])
-                rows.replace_keys(plan.destinations, keys)
-
-        return store
 
     def by_name(self, pool: Pool) -> dict[str, Array]:
         """Writable views of a pool's tensors, with the cell as the first axis.

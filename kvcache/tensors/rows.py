@@ -8,16 +8,15 @@ import numpy as np
 
 from kvcache._util import memory
 from kvcache._util.arrays import Bytes, Floats, Ints
-from kvcache.layers import rotated_dims, value_dim
+from kvcache.layers import value_dim
 from kvcache.tensors.formats import codec
+from kvcache.tensors.formats.table import named
 from kvcache.tensors.kernels.attention import PackedRows
 from kvcache.tensors.kernels.packed import RowType
-from kvcache.tensors.kernels.rope import rotate
+from kvcache.tensors.kernels.rope import rotated
 from kvcache.tensors.layout import RowFormat
 
 Encoded = tuple[Bytes, Bytes | None]
-
-_CELLS_AT_ONCE = 1024  # bounds the floats that moving keys unpacks
 
 
 def encode(format: RowFormat, k: Floats, v: Floats | None) -> Encoded:
@@ -61,24 +60,9 @@ class Rows:
         halves = {"keys": self._keys, **({"values": self._values} if self.format.v else {})}
         return {name: half.swapaxes(0, 1) for name, half in halves.items()}
 
-    def copy(self, source: Ints, destination: Ints) -> None:
-        self._keys[:, destination] = self._keys[:, source]
-        if self.format.v:
-            self._values[:, destination] = self._values[:, source]
-
-    def moved_keys(self, cells: Ints, deltas: Ints) -> Bytes:
-        """The first bytes of each key after a move: only the blocks that RoPE touches."""
-        layer, format = self.format.layer, self.format.k
-        block, nbytes = format.blocking(self._dim)
-        blocks = -(-rotated_dims(layer) // block)
-        moved = np.ascontiguousarray(self._keys[:, cells, : blocks * nbytes])
-        if layer.rope and blocks:
-            for start in range(0, len(cells), _CELLS_AT_ONCE):
-                part = slice(start, start + _CELLS_AT_ONCE)
-                keys = codec.decode(format, moved[:, part], blocks * block)
-                rotate(keys, layer.rope, rotated_dims(layer), deltas[part])
-                moved[:, part] = codec.encode(format, keys, "a moved key")
-        return moved
-
-    def replace_keys(self, cells: Ints, moved: Bytes) -> None:
-        self._keys[:, cells, : moved.shape[2]] = moved
+    def with_moved_keys(self, cells: Ints, offsets: Ints) -> PackedRows:
+        """A passing copy of some rows, whose keys are in float32 and rotated by their offsets."""
+        k = codec.decode(self.format.k, self._keys.swapaxes(0, 1)[cells], self._dim)
+        keys = np.ascontiguousarray(rotated(k, self.format.layer, offsets).swapaxes(0, 1))
+        values, key_type = self._values.take(cells, axis=1), RowType(named("f32"), self._dim)
+        return PackedRows(keys.view(np.uint8), key_type, values, self.packed.value_type)

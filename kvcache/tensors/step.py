@@ -1,6 +1,6 @@
 """Carry out a step's plan on the cache's own tensors. Sequences are known by number in the plan."""
 
-from functools import partial
+from collections.abc import Callable
 
 import numpy as np
 
@@ -13,9 +13,11 @@ from kvcache.core.pools import Pool, Visibility
 from kvcache.errors import InvalidInputError, UnsupportedError
 from kvcache.layers import value_dim
 from kvcache.tensors.kernels.attention import Sight, attend
+from kvcache.tensors.kernels.rope import rotated
 from kvcache.tensors.kernels.schedule import VisibleCells
 from kvcache.tensors.pools import Tensors
 from kvcache.tensors.rows import Encoded, encode
+from kvcache.tensors.sources import Source, by_offset
 from kvcache.tensors.states import State
 
 
@@ -32,11 +34,18 @@ class TensorStep:
         self._states: dict[tuple[int, int], State] = {}  # by layer and sequence
         # Each is worked out once, however many layers ask.
         self._new_cells: dict[Pool, Ints] = {}
-        self._sights: dict[object, Sight] = {}
+        self._sights: dict[object, tuple[list[Source], Sight]] = {}
+        self._offsets = [sequence.key_offsets for sequence in plan.sequences]
+        self._new_offsets: Ints | None = None  # of each new token, if any sequence has moved
+        if any(self._offsets):
+            lasts = np.array([each.offsets[-1] for each in self._offsets])
+            self._new_offsets = lasts.repeat(plan.counts)
 
     def encode(self, binding: AttentionBinding, k: Floats, v: Floats | None) -> dict[Pool, Encoded]:
         """The half of a write that can be refused. It may run outside the gate."""
         formats = self._tensors.formats
+        if self._new_offsets is not None:  # a new key joins its sequence's last run
+            k = rotated(inputs.finite("k", k), binding.layer, -self._new_offsets)
         return {pool: encode(formats[pool][binding.source], k, v) for pool in _pools(binding)}
 
     def store(self, binding: AttentionBinding, encoded: dict[Pool, Encoded]) -> None:
@@ -47,12 +56,18 @@ class TensorStep:
             self._tensors.rows[pool][binding.source].store(self._new_cells[pool], rows)
         self._written.add(binding.source)
 
-    def attention(self, binding: AttentionBinding) -> "partial[Floats | None]":
+    def attention(self, binding: AttentionBinding) -> Callable[..., Floats | None]:
         """The layer's attention, as a function that may run outside the gate."""
         self._require_written(binding)
-        stored = [self._tensors.rows[pool][binding.source].packed for pool in _pools(binding)]
-        dim = value_dim(binding.layer)
-        return partial(attend, stored, self._sight(binding), dim, self._tensors.threads)
+        sources, sight = self._sight(binding)
+        stored = [each.packed(self._tensors.rows[each.pool][binding.source]) for each in sources]
+
+        def run(q: Floats, scale: float, softcap: float, sinks: Floats) -> Floats | None:
+            queries = [each.queries(q, binding.layer) for each in sources]
+            dim, threads = value_dim(binding.layer), self._tensors.threads
+            return attend(stored, sight, dim, threads, queries, scale, softcap, sinks)
+
+        return run
 
     def read(self, binding: AttentionBinding, number: int) -> tuple[Floats, Floats, Mask]:
         self._require_written(binding)
@@ -61,10 +76,13 @@ class TensorStep:
                 f"with exact_recent, each query sees other values in layer {binding.source}, which "
                 "one pair of arrays cannot show; use attend(), or set exact_recent=0"
             )
-        (visible,) = self._sight(binding).visible
-        first, stop = visible.ranges[:, self._plan.queries[number], None]
-        rows = np.arange(first.item(0), stop.item(-1))
-        k, v = self._tensors.rows[binding.pool][binding.source].read(visible.cells[rows])
+        first, stop = self._plan.visible(binding.visibility)[:, self._plan.queries[number], None]
+        rows, part = np.arange(first.item(0), stop.item(-1)), self._plan.parts[binding.pool]
+        table = part.tables[number]
+        cells = table.pages_with(part.new_pages[number])[rows - table.start]
+        k, v = self._tensors.rows[binding.pool][binding.source].read(cells)
+        if offsets := self._offsets[number]:
+            k = rotated(k, binding.layer, offsets.at(rows))
         return k, v, (first <= rows) & (rows < stop)
 
     def state(self, pool: Pool, layer: int, number: int) -> State:
@@ -95,7 +113,7 @@ class TensorStep:
             for name, array in state.items():
                 inputs.finite(f"the step was aborted: state {name!r} of layer {number}", array)
 
-    def _sight(self, binding: AttentionBinding) -> Sight:
+    def _sight(self, binding: AttentionBinding) -> tuple[list[Source], Sight]:
         """What the tokens see in the layer's pool, and then in its exact one."""
         key = binding.pool, binding.visibility, binding.exact
         if key not in self._sights:
@@ -104,7 +122,11 @@ class TensorStep:
                 visible[:] = visible[0].split(
                     self._in_pool(binding.exact, binding.exact.visibility)
                 )
-            self._sights[key] = Sight(visible, self._plan.query_starts)
+            sources = list(map(Source, _pools(binding), visible))
+            if self._new_offsets is not None:
+                sources = [part for each in sources for part in by_offset(each, self._plan)]
+            sight = Sight([each.visible for each in sources], self._plan.query_starts)
+            self._sights[key] = sources, sight
         return self._sights[key]
 
     def _in_pool(self, pool: Pool, visibility: Visibility) -> VisibleCells:

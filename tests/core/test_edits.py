@@ -14,7 +14,6 @@ from tests.support import (
     rows_of,
     serve,
     snapshot,
-    stored,
     tokens,
     window,
 )
@@ -46,7 +45,7 @@ def test_editing_a_fork_leaves_its_parent_unchanged_to_the_byte(mix, name):
     cache.check()
 
 
-def test_cached_copies_give_way_when_a_full_cache_shifts():
+def test_a_full_cache_shifts_and_goes_on():
     cache, seq = started(count=64, capacity=64)
     seq.remove(2, 4)
     seq.shift(4, None, -2)
@@ -57,7 +56,7 @@ def test_cached_copies_give_way_when_a_full_cache_shifts():
     assert serve(cache, tokens(64)).length == 2
 
 
-def test_cached_copies_stay_when_there_is_room_to_copy():
+def test_the_cached_prefix_outlives_a_shift():
     cache, seq = started(count=20)
     seq.remove(2, 4)
     seq.shift(4, None, -2)
@@ -71,15 +70,6 @@ def test_a_full_cache_appends_after_a_removal_alone():
     append(cache, seq, [1, 2])
     assert seq.positions.tolist() == [0, 1, *range(4, 66)]
     cache.check()
-
-
-def test_no_room_to_copy_shared_rows_changes_nothing():
-    cache, parent = started(count=40, capacity=64)
-    fork = parent.fork()
-    before = snapshot(cache, parent, fork), cache.stats()
-    with pytest.raises(kv.CacheFullError, match="capacity"):
-        fork.shift(0, None, 1)
-    assert (snapshot(cache, parent, fork), cache.stats()) == before
 
 
 @pytest.mark.parametrize(
@@ -113,8 +103,7 @@ def test_quantised_keys_move_and_nothing_else_is_touched():
     assert v.tobytes() == old_v.tobytes()
     assert k[:3].tobytes() == old_k[:3].tobytes()
     assert k[..., 64:].tobytes() == old_k[..., 64:].tobytes()
-    exact = rotated(old_k[3:], [-2] * 7, layer.rope)
-    assert np.abs(k[3:] - exact).max() <= 1.01 * np.abs(stored(exact, "q8_0") - exact).max()
+    np.testing.assert_allclose(k[3:], rotated(old_k[3:], [-2] * 7, layer.rope), atol=1e-6)
 
 
 def test_moving_a_latent_key_keeps_its_value():
@@ -202,15 +191,13 @@ def test_a_refused_edit_changes_nothing(layers, edit, error, message):
     cache.check()
 
 
-def test_a_move_that_would_overflow_the_format_changes_nothing():
+def test_a_key_at_the_formats_limit_can_move():
     cache = kv.Cache([FULL], 4)
-    seq = cache.begin()
+    seq, key = cache.begin(), np.full((1, 1, 32), 60_000)
     with cache.step({seq: [1]}) as step:
-        step.write(0, *np.full((2, 1, 1, 32), 60_000))
-    before = snapshot(cache, seq)
-    with pytest.raises(kv.InvalidInputError, match="moved key"):
-        seq.shift(0, None, 1)
-    assert snapshot(cache, seq) == before
+        step.write(0, key, key)
+    seq.shift(0, None, 1)
+    np.testing.assert_allclose(seq.read(0)[0], rotated(key, [1]), atol=0.1)
 
 
 def test_an_unfinished_prompt_cannot_be_edited():

@@ -270,3 +270,14 @@ def test_a_refusal_counts_whole_pages_and_survives_pickling():
         engine.cache.step({seq: range(8)})
     error = pickle.loads(pickle.dumps(refusal.value))
     assert (error.pool, error.needed, error.available) == (kv.PoolKind.FULL, 8, 4)
+
+
+@pytest.mark.parametrize("lengths", [(3, 3), (3, 5), (5, 3)])
+def test_prompts_that_fit_cold_fit_when_they_hit_the_same_page(lengths):
+    engine = PagedEngine(external(capacity=512, page_size=256))
+    engine.serve(tokens(6))
+    live = [engine.cache.begin([*tokens(n), 1000 + at]) for at, n in enumerate(lengths)]
+    assert tuple(map(len, live)) == lengths
+    for abort in (True, False, False):
+        engine.step({seq: next(seq.chunks(), [7]) for seq in live}, abort)
+        engine.cache.check()

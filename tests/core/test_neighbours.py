@@ -22,9 +22,11 @@ from tests.support import (
     STATE,
     append,
     assert_cold,
+    books,
     compute,
     prefill,
     serve,
+    simulate,
     slow,
     tokens,
 )
@@ -161,15 +163,48 @@ def test_a_dropped_step_is_aborted_when_it_is_in_the_way(call):
         ([STATE], lambda cache, seq: seq.checkpoint()),
     ],
 )
-def test_a_dropped_sequence_is_released_only_when_it_is_in_the_way(layers, call):
+def test_a_dropped_sequence_is_never_in_the_way(layers, call):
     cache = kv.Cache(layers, 16, checkpoints=1)
+    seq = cache.begin()
     append(cache, cache.begin(), [1, 2, 3]).checkpoint()
-    with warnings.catch_warnings(action="error"):
-        serve(cache, [5, 6])
-    assert cache.stats().pools[0].used
     with pytest.warns(ResourceWarning, match="released 1 dropped"):
-        call(cache, cache.begin())
+        call(cache, seq)
     cache.check()
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_dropped_sequences_give_way_before_what_is_cached():
+    cache = kv.Cache([FULL], 1000, tensors=False)
+    held = [cache.begin() for _ in range(9)]
+    cache.step({seq: tokens(100, seed) for seed, seq in enumerate(held)}).commit()
+    del held
+    prompts = [[1000 + number] * 60 for number in range(3)]
+    assert [simulate(cache, each).length for each in prompts * 2] == [0] * 3 + [59] * 3
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_sequences_that_are_dropped_before_their_first_step_do_not_pile_up():
+    cache = kv.Cache([FULL], 1000, tensors=False)
+    for _ in range(200):
+        cache.begin(range(500))
+    assert len(books(cache).live) == 1
+
+
+def test_a_forked_process_is_not_held_up_by_another_threads_step():
+    cache = kv.Cache([FULL, STATE], 64)
+    seq = prefill(cache, cache.begin(tokens(10)))
+    with ThreadPoolExecutor(1) as worker:
+        step = worker.submit(cache.step, {seq: [1]}).result()
+    with warnings.catch_warnings(action="ignore"):
+        if not (child := os.fork()):
+            try:
+                assert_cold(cache, append(cache, seq, [2]))
+                os._exit(serve(cache, tokens(10)).length != 9)
+            finally:
+                os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+    compute(cache, step, {seq: [1]})
+    step.commit()
 
 
 def test_what_is_still_held_is_never_reclaimed():

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -103,3 +104,30 @@ def test_a_step_takes_torch_tensors_of_any_float_type(dtype):
         step.write(0, rows, rows)
         assert step.attend(0, rows).tolist() == rows.tolist()
     assert seq.read(0)[0].tolist() == rows.tolist()
+
+
+@pytest.mark.parametrize("name", ["f16", "q8_0"])
+def test_smollm2_streams_through_a_small_cache_with_sinks(name):
+    """A first layer's key depends only on its token and position, so a cold run has the truth."""
+    model, tokenizer = engine.load(DEFAULT_MODEL)
+    text = tokenizer.encode((Path(kv.__file__).parent.parent / "docs" / "api.md").read_text())[
+        :3000
+    ]
+    assert len(text) == 3000
+    cache, losses = kv.Cache(model.layers, 256, k=name, v=name), []
+    logits = model.prefill(cache, seq := cache.begin(text[:256]))
+    for token in text[256:]:
+        losses.append(np.logaddexp.reduce(logits) - logits[token])
+        seq.remove(4, 5)
+        seq.shift(5, None, -1)
+        logits = model.forward(cache, {seq: [token]})[0]
+    assert seq.tokens.tolist() == text[:4] + text[-252:]
+    assert np.mean(losses[-1000:]) < 5  # it still reads the text; chance would be 10.8
+
+    cold = kv.Cache(model.layers, 256, k="f32")
+    model.prefill(cold, twin := cold.begin(seq.tokens))
+    exact = twin.read(0)[0]
+    once = kv.dequantize(kv.quantize(exact, name), name)
+    streamed, packed = (np.linalg.norm(each - exact) for each in (seq.read(0)[0], once))
+    print(f"{name}: {streamed / packed:.2f} times the error of packing once")
+    assert streamed <= 2 * packed

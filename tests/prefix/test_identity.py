@@ -75,3 +75,33 @@ def test_an_answer_after_custom_positions_is_reused_by_the_next_turn():
     cache = kv.Cache([FULL], 256)
     append(cache, prefill(cache, cache.begin([1, 2, 3], positions=[0, 4, 4])), [7, 8]).release()
     assert serve(cache, [1, 2, 3, 7, 8, 9], positions=[0, 4, 4, 5, 6, 7]).length == 5
+
+
+@pytest.mark.parametrize(
+    "identity",
+    [
+        {"media": [(4, 8, "image")]},
+        {"positions": [0, 1, 2, 3, 4, 4, 4, 4, 5, 6, 7, 8]},
+        {"bidirectional": [(4, 8)]},
+    ],
+)
+@pytest.mark.parametrize(("computed", "cuts"), [(12, [0]), (12, [4]), (12, [4, 0]), (2, [2])])
+def test_tokens_that_take_the_place_of_a_cut_image_are_not_reused(
+    identity, computed, cuts, tmp_path
+):
+    cache, prompt = kv.Cache([FULL], 256, model_id="toy"), list(range(12))
+    seq = append(cache, cache.begin(prompt, **identity), prompt[:computed])
+    for length in cuts:
+        seq.save(tmp_path / "file")
+        seq = cache.load(tmp_path / "file")
+        seq.truncate(length)
+    append(cache, seq, prompt[len(seq) :]).release()
+    assert cache.peek(prompt).length <= 5  # with positions, the fifth token is still plain
+
+
+def test_a_cut_after_the_image_costs_no_reuse():
+    cache, media = kv.Cache([FULL], 256), [(4, 8, "image")]
+    seq = append(cache, cache.begin(range(12), media=media), range(12))
+    seq.truncate(8)
+    append(cache, seq, [20, 21])
+    assert cache.peek([*range(8), 20, 21, 22], media=media).length == 10

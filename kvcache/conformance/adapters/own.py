@@ -75,13 +75,19 @@ def _setups() -> Iterator[Setup]:
             rewind=random.choice([0, 1, 3]),
             exact_recent=0 if FORMATS[v].exact else random.choice([0, 0, 1, 5]),
             tolerance=max(_TOLERANCE[k], _TOLERANCE[v]),
+            exact_moves=True,
             promises=[promise for promise in PROMISES if not broken.get(promise)],
             options={"k": k, "v": v, "prefix_caching": caching, "eviction": eviction},
         )
     for name in ("f32", "q8_0"):
         latent = kv.Attention(1, 64, v_head_dim=32, latent=True, rope=kv.Rope(dims=32))
         yield Setup(
-            [latent], 64, tolerance=_TOLERANCE[name], promises=PROMISES, options={"k": name}
+            [latent],
+            64,
+            tolerance=_TOLERANCE[name],
+            exact_moves=True,
+            promises=PROMISES,
+            options={"k": name},
         )
 
 

@@ -50,14 +50,14 @@ class PackedRows:
 
 
 class Sight:
-    """What a step's tokens see in each of a layer's pools, and the schedules that follow."""
+    """What a step's tokens see in each source of a layer's rows, and the schedules that follow."""
 
     def __init__(self, visible: Sequence[VisibleCells], query_starts: Ints) -> None:
         self.visible, self._query_starts = visible, query_starts
         self._schedules: dict[int, tuple[list[Schedule], Ints]] = {}
 
     def schedules(self, group: int) -> tuple[list[Schedule], Ints]:
-        """One for each pool, and their `starts` in one array of all their partials."""
+        """One for each source, and their `starts` in one array of all their partials."""
         if group not in self._schedules:
             each = [Schedule(seen, self._query_starts, group) for seen in self.visible]
             starts = np.array([schedule.starts for schedule in each])
@@ -77,23 +77,23 @@ def attend(
     sight: Sight,
     value_dim: int,
     threads: int,
-    queries: Floats,
+    queries: Sequence[Floats],
     scale: float,
     softcap: float,
     sinks: Floats,
 ) -> Floats | None:
     """[tokens, heads, value_dim]; None if that or a query is not finite. A `softcap` of 0 is off.
 
-    One softmax spans all the `sources`.
+    One softmax spans all the `sources`, each of which has its own version of the `queries`.
     """
-    tokens, heads, dim = queries.shape
+    tokens, heads, dim = queries[0].shape
     schedules, starts = sight.schedules(heads // len(sources[0].keys))
     partials = np.empty((starts.item(-1), heads, sources[0].value_type.dim + 2), np.float32)
     shares = [partials[starts.item(at, 0) : starts.item(at, -1)] for at in range(len(sources))]
     calls: list[_Call] = []
     work = 0
-    for rows, schedule, share in zip(sources, schedules, shares, strict=True):
-        calls += _calls(rows, schedule, _in_basis(queries, rows.key_type), scale, softcap, share)
+    for rows, own, schedule, share in zip(sources, queries, schedules, shares, strict=True):
+        calls += _calls(rows, schedule, _in_basis(own, rows.key_type), scale, softcap, share)
         work += schedule.rows_seen * heads * dim
 
     def run() -> None:
@@ -104,7 +104,7 @@ def attend(
     for rows, share in zip(sources, shares, strict=True):
         rotate_in_place(rows.value_type.format, rows.value_type.dim, share, back=True)
     out = np.empty((tokens, heads, value_dim), np.float32)
-    return out if compiled(merge)(partials, starts, sinks, queries, out) else None
+    return out if compiled(merge)(partials, starts, sinks, queries[0], out) else None
 
 
 def _calls(

@@ -3,17 +3,21 @@
 import numpy as np
 
 from kvcache._util.arrays import Floats, Ints
-from kvcache.layers import Rope, rope_speeds
+from kvcache.layers import Attention, rope_speeds, rotated_dims
 
 
-def rotate(keys: Floats, rope: Rope, dims: int, deltas: Ints) -> None:
-    """Move `keys[..., i, :]` by `deltas[i]` positions, in place. Its first `dims` values turn."""
+def rotated(rows: Floats, layer: Attention, deltas: Ints) -> Floats:
+    """A copy of keys or queries, [tokens, heads, dim], with each token moved by its delta."""
+    rope, dims, out = layer.rope, rotated_dims(layer), rows.copy()
+    if not (rope and dims):
+        return out
     distinct, which = np.unique(deltas, return_inverse=True)
     angles = np.outer(distinct, rope_speeds(rope, dims))  # in float64, as a delta may be large
-    cos, sin = np.cos(angles).astype(np.float32)[which], np.sin(angles).astype(np.float32)[which]
+    cos, sin = (turn(angles).astype(np.float32)[which, None] for turn in (np.cos, np.sin))
     if rope.interleaved:
-        x, y = keys[..., 0:dims:2], keys[..., 1:dims:2]
+        x, y = out[..., 0:dims:2], out[..., 1:dims:2]
     else:
-        x, y = keys[..., : dims // 2], keys[..., dims // 2 : dims]
-    with np.errstate(over="ignore"):  # the quantiser refuses what overflows
+        x, y = out[..., : dims // 2], out[..., dims // 2 : dims]
+    with np.errstate(over="ignore", invalid="ignore"):  # what is not finite is refused later
         x[...], y[...] = x * cos - y * sin, x * sin + y * cos
+    return out

@@ -1,0 +1,79 @@
+"""The sources of one attention: sets of rows that the kernels can read with one query each.
+
+A pool is one source until tokens move. A moved key is still rotated for its old position, so each
+long run of tokens with one offset becomes a source, and the query is rotated back to meet it. The
+keys of short runs are unpacked and rotated instead, for this call only. Nothing is rounded again.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from kvcache._util.arrays import NOTHING, Floats, Ints
+from kvcache.core.offsets import KeyOffsets
+from kvcache.core.plan import StepPlan
+from kvcache.core.pools import Pool
+from kvcache.layers import Attention
+from kvcache.tensors.kernels.attention import PackedRows
+from kvcache.tensors.kernels.rope import rotated
+from kvcache.tensors.kernels.schedule import VisibleCells
+from kvcache.tensors.rows import Rows
+
+_LONG_RUN = 64  # tokens; fewer are quicker to unpack than to give a source
+_MOST_RUNS = 16  # each source has an output as large as the step's
+
+
+class Source(NamedTuple):
+    pool: Pool
+    visible: VisibleCells
+    query_offsets: Ints | None = None
+    """For each of the step's tokens, the offset of the keys that it sees here."""
+    unpacked: tuple[Ints, Ints] | None = None
+    """The cells of short runs, and their offsets. `visible` then counts in a copy of them."""
+
+    def packed(self, rows: Rows) -> PackedRows:
+        return rows.with_moved_keys(*self.unpacked) if self.unpacked else rows.packed
+
+    def queries(self, q: Floats, layer: Attention) -> Floats:
+        return q if self.query_offsets is None else rotated(q, layer, -self.query_offsets)
+
+
+def by_offset(whole: Source, plan: StepPlan) -> Iterator[Source]:
+    """Split a pool's source. The `n`th part has each sequence's `n`th long run, if it has one."""
+    cells, ranges = whole.visible
+    long_runs = np.zeros((3, _MOST_RUNS, ranges.shape[1]), np.int64)  # first, stop and offset
+    short_ranges, short_cells, short_offsets = np.zeros_like(ranges), [NOTHING], [NOTHING]
+    end = 0
+    for sequence, table, count, own in zip(
+        plan.sequences, plan.parts[whole.pool].tables, plan.counts, plan.queries, strict=True
+    ):
+        end += table.stop + count - table.start
+        origin = end - (table.stop + count)  # where the token with index 0 would be in `cells`
+        seen = ranges[:, own] - origin
+        runs, short = _runs(sequence.key_offsets, int(seen[0].min()), int(seen[1].max()))
+        for number, (start, stop, offset) in enumerate(runs):
+            long_runs[:2, number, own] = seen.clip(start, stop) + origin
+            long_runs[2, number, own] = offset
+        short_ranges[:, own] = short.searchsorted(seen) + sum(map(len, short_cells))
+        short_cells.append(cells[short + origin])
+        short_offsets.append(sequence.key_offsets.at(short))
+    for run in long_runs.swapaxes(0, 1):
+        if run[1].any():
+            yield Source(whole.pool, VisibleCells(cells, np.ascontiguousarray(run[:2])), run[2])
+    if len(copied := np.concatenate(short_cells)):
+        visible = VisibleCells(np.arange(len(copied)), short_ranges)
+        yield Source(whole.pool, visible, unpacked=(copied, np.concatenate(short_offsets)))
+
+
+def _runs(offsets: KeyOffsets, start: int, stop: int) -> tuple[list[list[int]], Ints]:
+    """Among some tokens, each long run's start, stop and offset; and the indices of the others."""
+    edges = np.append(offsets.starts, stop).clip(start, stop)
+    sizes = np.diff(edges)
+    longest = np.argsort(-sizes, kind="stable")[:_MOST_RUNS]
+    longest = longest[sizes[longest] >= _LONG_RUN] if offsets else longest
+    runs = np.column_stack([edges[longest], edges[longest + 1], offsets.offsets[longest]])
+    sizes[longest] = 0
+    return runs.tolist(), np.arange(sizes.sum()) + (edges[:-1] + sizes - sizes.cumsum()).repeat(
+        sizes
+    )
