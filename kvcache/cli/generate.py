@@ -12,7 +12,7 @@ import kvcache as kv
 from kvcache import engine
 from kvcache._util import files
 from kvcache.cli import options, output
-from kvcache.engine.pretrained import model_id
+from kvcache.engine.pretrained import load_with_id
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_CONTEXT = 4096
@@ -54,15 +54,15 @@ def run(arguments: argparse.Namespace) -> int:
         text = files.read_text("-", _LONGEST_PROMPT)
     if not text:
         raise kv.InvalidInputError("the prompt is empty")
-    model, tokenizer = engine.load(arguments.model)
+    if arguments.store is None:
+        model, tokenizer = engine.load(arguments.model)
+    else:
+        model, tokenizer, settings["model_id"] = load_with_id(arguments.model)
     as_chat = tokenizer.has_chat_template and not arguments.raw
     prompt = tokenizer.chat(text) if as_chat else tokenizer.encode(text)
     context, max_tokens = _sizes(arguments, len(prompt), model.max_positions)
 
     settings |= {"store": arguments.store, "store_limit": arguments.store_limit}
-    if arguments.store is not None:
-        settings["model_id"] = model_id(arguments.model)
-
     with kv.Cache(model.layers, context, **settings) as cache:
         if not arguments.json:
             if not (as_chat or arguments.raw):

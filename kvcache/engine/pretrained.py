@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import kvcache as kv
@@ -17,11 +18,33 @@ from kvcache.models.hub import ModelFiles
 
 def load(source: str | os.PathLike[str]) -> tuple[Model, Tokenizer]:
     """A Llama, SmolLM2, Mistral, Qwen2 or Qwen3 model in float32, and its tokenizer."""
+    return _load(source, lambda data: None)
+
+
+def load_with_id(source: str | os.PathLike[str]) -> tuple[Model, Tokenizer, str]:
+    """As `load`, with a `model_id`: the hash of the config and of every byte of the weights.
+
+    The bytes that are hashed are those that were loaded, so the name is right even if the files
+    are replaced meanwhile.
+    """
+    digest = hashlib.sha256()
+    model, tokenizer = _load(source, lambda data: digest.update(hashlib.sha256(data).digest()))
+    return model, tokenizer, f"kvcache.engine:{digest.hexdigest()}"
+
+
+def _load(
+    source: str | os.PathLike[str], on_read: Callable[[bytes], None]
+) -> tuple[Model, Tokenizer]:
     found = ModelFiles(source)
-    raw = files.read_json(found.get("config.json"))
+    path = found.get("config.json")
+    saved = files.read_bytes(path, files.LARGEST_DOCUMENT)
+    raw = files.read_json(path)
+    if files.read_bytes(path, files.LARGEST_DOCUMENT) != saved:
+        raise kv.InvalidInputError(f"{path} changed while it was being read; try again")
+    on_read(saved)
     config = parse(raw)  # first, so that no weights are downloaded for a model that cannot run
     tokenizer = Tokenizer(source)
-    weights = Weights(_weight_files(found))
+    weights = Weights(_weight_files(found), on_read)
 
     embedding = weights.take("model.embed_tokens.weight", None, config.hidden)
     head = embedding
@@ -36,15 +59,6 @@ def load(source: str | os.PathLike[str]) -> tuple[Model, Tokenizer]:
     stop = raw.get("eos_token_id") if stop is None else stop
     stops = frozenset(t for t in (stop if isinstance(stop, list) else [stop]) if isinstance(t, int))
     return Model(embedding, blocks, norm, Linear(head), stops, config.max_positions), tokenizer
-
-
-def model_id(source: str | os.PathLike[str]) -> str:
-    """A name for a model's rows: the hash of its config and of every byte of its weights."""
-    found, digest = ModelFiles(source), hashlib.sha256()
-    for path in found.get("config.json"), *_weight_files(found):
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return f"kvcache.engine:{digest.hexdigest()}"
 
 
 def _weight_files(found: ModelFiles) -> list[Path]:

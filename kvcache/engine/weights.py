@@ -1,5 +1,6 @@
 """Read safetensors files into float32 arrays, with no torch."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,14 @@ _FORMATS = {"F32": "f32", "F16": "f16", "BF16": "bf16"}
 class Weights:
     """Each tensor is taken once, so that one which the engine would ignore can be named."""
 
-    def __init__(self, paths: list[Path]) -> None:
+    def __init__(self, paths: list[Path], on_read: Callable[[bytes], None]) -> None:
+        """`on_read` is given the bytes of each file."""
         safetensors = require("safetensors", "engine")
         self._left: dict[str, Any] = {}
         for path in paths:
+            on_read(data := files.read_bytes(path))
             try:
-                self._left.update(safetensors.deserialize(files.read_bytes(path)))
+                self._left.update(safetensors.deserialize(data))
             except safetensors.SafetensorError as error:
                 raise kv.CorruptDataError(
                     f"{path} is not a whole safetensors file ({error}); download it again"

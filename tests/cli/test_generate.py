@@ -1,8 +1,10 @@
 import json
+import os
 
 import numpy as np
 import pytest
 
+from kvcache.engine.weights import Weights
 from tests.engine.folders import write_model
 
 
@@ -59,16 +61,48 @@ def test_exact_recent_adds_its_pool(generate):
     assert [pool["formats"] for pool in json.loads(out)["cache"]["pools"]] == [["tq4"], ["f16"]]
 
 
-def test_a_store_serves_the_next_run_until_the_weights_change(cli, tmp_path):
+@pytest.fixture
+def stored(cli, tmp_path):
+    """Run on the model in `tmp_path`, and give the tokens from the store and the answer."""
+
     def run():
-        _, out, _ = cli(
-            "generate", "hello", "--model", tmp_path, "--store", tmp_path / "s", "--json"
-        )
-        (result,) = json.loads(out)["runs"]
+        arguments = "--model", tmp_path, "--store", tmp_path / "s", "--max-tokens", 4, "--json"
+        (result,) = json.loads(cli("generate", "hello", *arguments)[1])["runs"]
         return result["store_tokens"], result["tokens"]
 
     write_model(tmp_path)
-    (cold, tokens), again = run(), run()
+    return run
+
+
+def change_one_byte(folder):
+    """The file keeps its size and its times."""
+    path = folder / "model.safetensors"
+    data, status = bytearray(path.read_bytes()), path.stat()
+    data[-5000] ^= 1
+    path.write_bytes(data)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+CHANGES = {
+    "a tensor": lambda at: write_model(at, {"model.norm.weight": np.ones(64, np.float16)}),
+    "one byte": change_one_byte,
+    "the config": lambda at: write_model(at, rms_norm_eps=0.5),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_store_serves_the_next_run_until_the_model_changes(stored, tmp_path, change):
+    (cold, tokens), again = stored(), stored()
     assert (cold, again) == (0, (6, tokens))
-    write_model(tmp_path, {"model.norm.weight": np.ones(64, np.float16)})
-    assert run()[0] == 0
+    CHANGES[change](tmp_path)
+    assert stored()[0] == 0
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_files_replaced_during_a_run_do_not_name_its_rows(stored, tmp_path, monkeypatch, change):
+    with monkeypatch.context() as patch:
+        patch.setattr(Weights, "require_all_taken", lambda _: CHANGES[change](tmp_path))
+        stored()
+    assert stored()[0] == 0
+    write_model(tmp_path)
+    assert stored()[0] == 6
