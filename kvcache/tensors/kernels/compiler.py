@@ -13,7 +13,8 @@ from importlib import resources
 from operator import attrgetter
 from typing import Any, TypeAlias
 
-from kvcache.tensors.kernels import simd
+from kvcache.errors import UnsupportedError
+from kvcache.tensors.kernels import disk_cache, simd
 
 Body: TypeAlias = Callable[..., simd.Value | None]
 Compiled: TypeAlias = Callable[..., int]
@@ -31,8 +32,11 @@ def compiled(body: Body, *fixed: Hashable) -> Compiled:
     """
     import numba
 
-    from kvcache.tensors.kernels import disk_cache
-
+    if numba.config.DISABLE_JIT:
+        raise UnsupportedError(
+            "NUMBA_DISABLE_JIT is set, but the kernels are machine code that numba has to compile; "
+            "unset it"
+        )
     global _emit
     _emit = _emit or _intrinsic()
     name = re.sub(r"\W+", "_", f"{body.__name__}{fixed}{_SOURCE_DIGEST}")

@@ -1,31 +1,36 @@
 """numba's cache of compiled functions, made so that its faults cost only the time to compile.
 
 numba raises if its folder is full or a file is cut short, and it runs whatever machine code a
-damaged file holds. Importing this module imports numba.
+damaged file holds. The cache's classes are private to numba, so any release may change them. If
+one has, the kernels are compiled in each process.
 """
 
 import contextlib
 import hashlib
 import pickle
+from collections.abc import Callable
 from typing import Any
-
-from numba.core import caching, serialize
 
 
 def enable(kernel: Any) -> None:
     """Cache a numba function on disk, if any folder for that can be written."""
-    with contextlib.suppress(RuntimeError, OSError):
-        kernel._cache = _Cache(kernel.py_func)
+    with contextlib.suppress(Exception):
+        from numba.core.caching import FunctionCache
+
+        cache: Any = FunctionCache(kernel.py_func)
+        cache._cache_file = _CheckedFiles(cache._cache_file)
+        cache.load_overload = _none_on_error(cache.load_overload)  # None is a miss
+        cache.save_overload = _none_on_error(cache.save_overload)
+        kernel._cache = cache
 
 
-class _Cache(caching.FunctionCache):  # type: ignore[misc]
-    def __init__(self, function: Any) -> None:
-        super().__init__(function)
-        self._cache_file: Any = _CheckedFiles(self._cache_file)
-
-    def save_overload(self, signature: Any, compiled: Any) -> None:
+def _none_on_error(method: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*arguments: Any, **options: Any) -> Any:
         with contextlib.suppress(Exception):
-            super().save_overload(signature, compiled)
+            return method(*arguments, **options)
+        return None
+
+    return call
 
 
 class _CheckedFiles:
@@ -49,5 +54,7 @@ class _CheckedFiles:
         return None
 
     def save(self, key: Any, compiled: Any) -> None:
+        from numba.core import serialize
+
         data = serialize.dumps((key, compiled))
         self._files.save(key, (data, hashlib.sha256(data).digest()))

@@ -129,3 +129,46 @@ def test_the_kernels_pass_on_a_processor_with_fewer_extensions(features):
     tests = ["tests/tensors/formats", "tests/tensors/kernels/test_attention.py", "-k", chosen]
     processor = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": usable}
     assert " passed" in python("-m", "pytest", "-q", *tests, **processor)
+
+
+LOAD_NUMBA = """
+import sys, numba
+from numba.core import caching
+numba.njit(lambda: 0)()  # so that numba's own modules have imported what they need
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "change",
+    [
+        "del caching.FunctionCache",
+        "sys.modules['numba.core.caching'] = None",
+        "caching.Cache.__init__ = lambda self, function: None",
+        "caching.Cache.__init__ = lambda self, function, options: None",
+        "del caching.Cache.load_overload, caching._Cache.load_overload",
+        "caching.Cache._load_overload = lambda self, *_: self._cache_file.load_entry()",
+        "caching.Cache._save_overload = lambda self, *_: self._cache_file.save(1, 2, 3)",
+    ],
+)
+def test_a_numba_with_another_cache_compiles_without_one(tmp_path, change):
+    code = f"{LOAD_NUMBA}{change}{QUANTISE}"
+    assert python("-c", code, NUMBA_CACHE_DIR=str(tmp_path)) == "803f\n"
+
+
+@pytest.mark.slow
+def test_a_disabled_compiler_is_named_and_the_sequence_is_left_as_it_was():
+    code = """
+import numpy as np, kvcache as kv, pytest
+named = pytest.raises(kv.UnsupportedError, match="NUMBA_DISABLE_JIT is set")
+with named:
+    kv.quantize([1.0], "bf16")
+cache = kv.Cache([kv.Attention(1, 32)], 8)
+seq = cache.begin()
+with named, cache.step({seq: [1]}) as step:
+    step.write(0, *np.ones((2, 1, 1, 32)))
+    step.attend(0, np.ones((1, 1, 32)))
+cache.check()
+print(len(seq.fork()))
+"""
+    assert python("-c", code, NUMBA_DISABLE_JIT="1") == "0\n"
