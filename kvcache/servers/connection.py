@@ -8,13 +8,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from kvcache._util import network
 from kvcache._util.extras import require
 from kvcache.errors import InvalidInputError, KVCacheError, shortened
+from kvcache.servers.keys import OPENAI_KEY, OWN_KEY, may_have_openai_key
 
-OWN_KEY, COMMON_KEY = "KVCACHE_API_KEY", "OPENAI_API_KEY"
 _LARGEST_REPLY = 32 << 20
 _ATTEMPTS = 3  # for a server that is busy, or that redirects
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 class Unreachable(KVCacheError):
@@ -52,7 +52,8 @@ class Connection:
         self.progress: Callable[[int], None] = lambda requests: None
         self._timeout = timeout
         self._started, self._lock = time.monotonic(), threading.Lock()
-        self._client = httpx.Client(trust_env=address.host not in _LOOPBACK)
+        self.is_loopback = network.is_loopback(address.host)
+        self._client = _client_for(httpx, address.scheme, self.is_loopback)
         self._client.headers["Content-Type"] = "application/json"
         self.key_variable: str | None = None
         self._key = ""
@@ -88,7 +89,7 @@ class Connection:
             if response.next_request:
                 url = self._redirected(url, response.next_request.url)
             elif status in (401, 403):
-                if not self._key and self._use_key(COMMON_KEY):
+                if not self._key and may_have_openai_key(self.origin) and self._use_key(OPENAI_KEY):
                     continue
                 if status == 401 or body is not None:
                     raise Unreachable(self._key_advice(status))
@@ -135,8 +136,11 @@ class Connection:
                 f"{self.origin} did not answer within {timeout:.0f} s; if it is just slow, or "
                 "still loading, raise --timeout"
             ) from None
-        except (httpx.HTTPError, httpx.InvalidURL) as error:
+        except (httpx.HTTPError, httpx.InvalidURL, UnicodeError, OverflowError) as error:
+            # The last two are the socket's, for a proxy whose name or port cannot be one.
             cause = self.safe(error) or type(error).__name__
+            if not self.is_loopback and (proxies := network.proxy_variables()):
+                cause += f" (with {' and '.join(proxies)} set)"
             raise Unreachable(f"cannot talk to {self.origin}: {cause}") from None
         finally:
             self.spent.seconds = time.monotonic() - self._started
@@ -177,6 +181,16 @@ class Connection:
         if self._key:
             return f"{self.origin} refuses the API key in {self.key_variable} (status {status})"
         return f"{self.origin} wants an API key (status {status}); put it in {OWN_KEY}"
+
+
+def _client_for(httpx: Any, scheme: str, is_loopback: bool) -> Any:
+    """The environment names the certificates to trust, and a proxy for other machines."""
+    try:
+        if is_loopback:  # httpx uses no proxy if it is given a transport
+            return httpx.Client(transport=httpx.HTTPTransport(trust_env=scheme == "https"))
+        return httpx.Client()
+    except (OSError, ImportError, ValueError, httpx.InvalidURL) as error:
+        raise network.unusable_settings(error) from None
 
 
 def _checked_address(httpx: Any, url: str) -> Any:

@@ -4,13 +4,15 @@ import inspect
 
 from kvcache.servers.agenda import Probe
 from kvcache.servers.client import SHORT_ANSWER, WORDS, Client
+from kvcache.servers.keys import OPENAI_KEY, OWN_KEY, may_have_openai_key
 
 _FRAME = """\
 import json, os, random, secrets, time, types, urllib.request
 {imports}
 URL = {url!r}
-HEADERS = {{"Content-Type": "application/json"{key}}}
 WORDS = {words!r}.split()
+OPENER = urllib.request.build_opener({handlers})
+{key}
 
 
 def text(tokens):
@@ -24,8 +26,12 @@ def ask(*turns, tokens={tokens}, cold=False):
         ask(text(1), tokens=1)
         body.update({cold})
     {request}
-    request, start = urllib.request.Request(URL, json.dumps(body).encode(), HEADERS), time.time()
-    r = json.load(urllib.request.urlopen(request))
+    request = urllib.request.Request(URL, json.dumps(body).encode())
+    request.add_header("Content-Type", "application/json")
+    if KEY:
+        request.add_unredirected_header("Authorization", "Bearer " + KEY.strip())
+    start = time.time()
+    r = json.load(OPENER.open(request))
     return types.SimpleNamespace(text={text}, seconds=time.time() - start, json=r)
 
 
@@ -55,7 +61,7 @@ for _ in range(3):
 def write_script(client: Client, probe: Probe, rule: str) -> str:
     server, connection = client.server, client.connection
     call = f"{probe.function.__name__}(ask, text, {', '.join(map(str, probe.arguments))})"
-    source, variable = inspect.getsource(probe.function), connection.key_variable
+    source = inspect.getsource(probe.function)
     cold = (
         f"{name}={'secrets.token_hex()' if isinstance(value, str) else value}"
         for name, value in server.cold_fields.items()
@@ -63,7 +69,8 @@ def write_script(client: Client, probe: Probe, rule: str) -> str:
     return _FRAME.format(
         imports="from concurrent.futures import ThreadPoolExecutor\n" * ("ThreadPool" in source),
         url=connection.origin + server.path,
-        key=f', "Authorization": "Bearer " + os.environ["{variable}"]' if variable else "",
+        handlers="urllib.request.ProxyHandler({})" * connection.is_loopback,
+        key=_key_source(connection.key_variable),
         words=" ".join(WORDS.split()[:12]),
         overhead=client.overhead,
         characters=client.characters_per_token,
@@ -74,4 +81,14 @@ def write_script(client: Client, probe: Probe, rule: str) -> str:
         text=server.dialect.script_text,
         probe=source,
         ending=(_REUSE if rule == "reuse" else _LOGITS).format(call=call, size=probe.size),
+    )
+
+
+def _key_source(variable: str | None) -> str:
+    """A script is passed on and edited, so it decides anew where OpenAI's key may go."""
+    if variable != OPENAI_KEY:
+        return f'KEY = os.environ["{variable}"]' if variable else "KEY = None"
+    return (
+        f"\n\n{inspect.getsource(may_have_openai_key)}\n\n"
+        f'KEY = os.environ.get("{OPENAI_KEY}" if may_have_openai_key(URL) else "{OWN_KEY}")'
     )

@@ -4,6 +4,7 @@ import secrets
 
 import pytest
 
+from kvcache._util.network import proxy_variables
 from tests.cli.conftest import cli  # noqa: F401
 from tests.servers.toy import serving
 
@@ -11,7 +12,7 @@ from tests.servers.toy import serving
 @pytest.fixture(autouse=True)
 def no_keys_and_no_chance(monkeypatch):
     monkeypatch.setattr(secrets, "choice", random.Random(0).choice)
-    for name in ("KVCACHE_API_KEY", "OPENAI_API_KEY"):
+    for name in ("KVCACHE_API_KEY", "OPENAI_API_KEY", "OPENAI_BASE_URL", *proxy_variables()):
         monkeypatch.delenv(name, raising=False)
 
 

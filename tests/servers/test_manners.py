@@ -96,6 +96,7 @@ def test_the_key_comes_from_the_environment_and_is_never_shown(cli, check, monke
     with serving(Toy(key="right")) as url:
         assert "put it in KVCACHE_API_KEY" in refusal(cli, url)
         monkeypatch.setenv("OPENAI_API_KEY", "s3cret")
+        monkeypatch.setenv("OPENAI_BASE_URL", f"{url}/v1")
         assert refusal(cli, url).endswith("refuses the API key in OPENAI_API_KEY (status 401)")
         assert "s3cret" not in refusal(cli, url.replace("//", "//me:s3cret@"))
     monkeypatch.setenv("KVCACHE_API_KEY", "s3cret")

@@ -38,6 +38,7 @@ class Toy:
     """Given a POST's number, it may give a (status, headers, bytes) to answer with."""
 
     def __post_init__(self):
+        self.keys = []  # the Authorization header of each request
         self.requests, self._kept, self._running = [], [], []
         self._rng = np.random.default_rng(1)
 
@@ -128,6 +129,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def _is_allowed(self):
         given = self.headers.get("Authorization")
+        self.server.toy.keys.append(given)
         if self.server.toy.key and given != f"Bearer {self.server.toy.key}":
             self._send(401, {"error": f"bad key: {given}"})
             return False
@@ -147,11 +149,13 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def serving(toy):
+def serving(toy, tls=None):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.toy = toy
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}"
+            yield f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
