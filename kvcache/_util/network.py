@@ -29,6 +29,12 @@ def proxy_variables() -> list[str]:
     ]
 
 
+def proxy_note() -> str:
+    """For the end of an error's message, since it may be the proxy that failed."""
+    names = proxy_variables()
+    return f" (with {' and '.join(names)} set)" if names else ""
+
+
 def unusable_settings(error: Exception) -> InvalidInputError:
     """Name the variables because of which an HTTP client could not be made."""
     cause = str(error)

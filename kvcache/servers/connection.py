@@ -139,8 +139,7 @@ class Connection:
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError, OverflowError) as error:
             # The last two are the socket's, for a proxy whose name or port cannot be one.
             cause = self.safe(error) or type(error).__name__
-            if not self.is_loopback and (proxies := network.proxy_variables()):
-                cause += f" (with {' and '.join(proxies)} set)"
+            cause += "" if self.is_loopback else network.proxy_note()
             raise Unreachable(f"cannot talk to {self.origin}: {cause}") from None
         finally:
             self.spent.seconds = time.monotonic() - self._started
