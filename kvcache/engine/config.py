@@ -6,7 +6,7 @@ from typing import Any
 
 import kvcache as kv
 from kvcache._util import inputs
-from kvcache.layers import rotated_dims
+from kvcache.models.sources import architecture
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
@@ -19,6 +19,7 @@ class Config:
     epsilon: float
     tied: bool
     max_positions: int | None
+    idle_window: int | None
 
 
 def parse(config: Mapping[str, Any]) -> Config:
@@ -35,10 +36,13 @@ def parse(config: Mapping[str, Any]) -> Config:
     kind = scaling.get("rope_type", scaling.get("type")) if isinstance(scaling, Mapping) else None
     if kind not in (None, "default", "linear", "llama3"):
         raise kv.UnsupportedError(f"the engine has default, linear and llama3 RoPE, not {kind!r}")
-    layers = [each for each in kv.layers_from_config(config) if isinstance(each, kv.Attention)]
-    if not layers or (share := rotated_dims(layers[0]) / layers[0].head_dim) != 1:
+    model = architecture(config)
+    layers = [each for each in model.layers if isinstance(each, kv.Attention)]
+    if not (layers and all(each.rope for each in layers)):
+        names = "partial_rotary_factor", "rope_parameters", "rope_scaling"
+        given = ", ".join(f"{name}={config[name]!r}" for name in names if config.get(name))
         raise kv.UnsupportedError(
-            f"the engine rotates whole heads, not {share if layers else 0:g} of one"
+            f"the engine rotates whole heads by one RoPE, which this config does not give: {given}"
         )
     return Config(
         layers=layers,
@@ -47,4 +51,5 @@ def parse(config: Mapping[str, Any]) -> Config:
         epsilon=inputs.real("rms_norm_eps", config.get("rms_norm_eps", 1e-6)),
         tied=bool(config.get("tie_word_embeddings")),
         max_positions=config.get("max_position_embeddings"),
+        idle_window=model.idle_window,
     )

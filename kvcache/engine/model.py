@@ -32,6 +32,8 @@ class Model:
     head: Linear
     stop_tokens: frozenset[int] = frozenset()
     max_positions: int | None = None
+    idle_window: int | None = None
+    """A window that covers the model's whole context, and that `layers` therefore leave out."""
 
     @property
     def layers(self) -> list[kv.Attention | kv.Recurrent]:
@@ -49,6 +51,11 @@ class Model:
                 raise kv.InvalidInputError(
                     f"token {step.tokens.max():,} is outside the model's vocabulary "
                     f"of {len(self.embedding):,}"
+                )
+            if self.idle_window and step.positions.max() >= self.idle_window:
+                raise kv.UnsupportedError(
+                    f"position {step.positions.max():,} is beyond the model's context, where its "
+                    f"window of {self.idle_window:,} would apply; remove and shift earlier tokens"
                 )
             x = self.embedding[step.tokens]
             for number, block in enumerate(self.blocks):

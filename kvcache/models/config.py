@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from kvcache.errors import InvalidInputError, UnsupportedError
-from kvcache.models import patterns
 from kvcache.models.config_layers import ConfigReader
 from kvcache.models.families import FAMILIES
 from kvcache.models.family import Family, Positions
 from kvcache.models.fields import Architecture
 from kvcache.models.refusals import REFUSED
+from kvcache.models.ropes import reach_of
 
 _INSIDE = ("thinker_config", "text_config", "llm_config", "language_config")
 _NOT_A_DECODER = re.compile("Masked|Classification|QuestionAnswering|(?i:bert)|ViT|VisionModel")
@@ -19,14 +19,19 @@ _NOT_A_DECODER = re.compile("Masked|Classification|QuestionAnswering|(?i:bert)|V
 def from_config(config: Mapping[str, Any]) -> Architecture:
     name, values = _text_model(config)
     assumed = name not in FAMILIES
-    reader = ConfigReader(name, _assumed(name, values) if assumed else FAMILIES[name], values)
+    family = _assumed(name, values) if assumed else FAMILIES[name]
+    reader = ConfigReader(name, family, values)
     layers, fields = reader.layers(), reader.fields
-    fields.require_understood(name, assumed)
     context = fields.span(
         "max_position_embeddings", "n_positions", "max_seq_len", "model_max_length"
     )
-    layers = patterns.without_idle_windows(layers, context)
-    return Architecture(name, tuple(layers), context, assumed=assumed)
+    scaling = values.get("rope_scaling") or values.get("rope_parameters")
+    reach = reach_of(scaling, context) if isinstance(scaling, Mapping) else context
+    fields.skip_if_at_least("sliding_window", reach)  # then it does not matter which layers have it
+    fields.require_understood(name, assumed)
+    return Architecture(
+        name, tuple(layers), context, None if family.streams else reach, assumed=assumed
+    )
 
 
 def _text_model(config: Mapping[str, Any]) -> tuple[str, Mapping[str, Any]]:

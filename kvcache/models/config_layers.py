@@ -42,6 +42,8 @@ class ConfigReader:
         if family.positions in (Positions.FIXED, Positions.NONE):
             fields.skip(POSITION_FIELDS)
         renamed = {usual: fields.get(own) for usual, own in family.names.items() if own in values}
+        for usual in {"rope_theta", "partial_rotary_factor"} & family.names.keys() - renamed.keys():
+            renamed[usual] = family.defaults.get(usual)  # transformers reads only its own name
         self._model = _with_sizes(name, fields.with_values(renamed), family)
         """The settings under their usual names. A layer may differ from them."""
         self._skip_repeats()
@@ -192,6 +194,18 @@ class ConfigReader:
         positions = self._family.positions
         if positions in (Positions.FIXED, Positions.NONE):
             return NO_ROTATION if positions is Positions.NONE else None
+        # A config may say a thing in two places. If it contradicts itself, engines differ.
+        names = "rope_parameters", "rope_scaling"
+        stated = [own.mapping(name) for name in names if self._values.get(name)]
+        usual = own.mapping(*names)
+        readings = stated or [usual]
+        if trained := own.get("original_max_position_embeddings"):
+            readings.append(readings[0] | {"original_max_position_embeddings": trained})
+        ropes = {self._rope_by(given, own, kind, dim) for given in readings}
+        return ropes.pop() if len(ropes) == 1 else None
+
+    def _rope_by(self, given: dict[str, Any], own: Fields, kind: str, dim: int) -> Rope | None:
+        """`given` is the value of `rope_parameters`, or of `rope_scaling`."""
         parameters = {
             "rope_theta": own.get("rope_theta", default=1e4),
             "partial_rotary_factor": own.get("partial_rotary_factor"),
@@ -201,7 +215,6 @@ class ConfigReader:
         }
         if self._has("rotary_dim") and own.get("rotary_dim"):
             parameters["partial_rotary_factor"] = own.size("rotary_dim") / dim
-        given = own.mapping("rope_parameters", "rope_scaling")
         local = [name for name in _LOCAL_THETAS if self._has(name)]
         local_theta = own.get(*local, default=parameters["rope_theta"])
         if local and kind == SLIDING:
@@ -214,11 +227,17 @@ class ConfigReader:
             theta := own.get("layer_rope_theta" * self._has("layer_rope_theta")), int | float
         ):
             given["rope_theta"] = theta
-        interleaved = positions is Positions.PAIRS
+        interleaved = self._family.positions is Positions.PAIRS
         if self._has("kv_lora_rank"):
             given["partial_rotary_factor"] = 1  # `dim` is the rotated part already
             interleaved = own.flag("rope_interleave", interleaved)
-        return rope_from(parameters | given, dim, interleaved)
+        parameters |= given
+        rope = rope_from(parameters, dim, interleaved)
+        # For most types transformers rotates whole heads, whatever the config says.
+        may_be_partial = self._has("partial_rotary_factor") or self._family.defaults.get(
+            "rotary_dim"
+        )
+        return rope if may_be_partial or (rope and rope.dims in (None, dim)) else None
 
 
 def _with_sizes(name: str, fields: Fields, family: Family) -> Fields:

@@ -40,8 +40,9 @@ class Family:
         rotating: which layers apply RoPE, if not all do.
         names: its own name for a field, by the usual one.
         idle: a pattern for its fields that look as if they bear on the cache, and do not.
-        defaults: for its other fields. One that only some types have, such as `kv_lora_rank`, is
-            understood only where it is named here.
+        streams: whether it is made to run on past its context, so that any window counts.
+        defaults: for its other fields. One that only some types have, such as `kv_lora_rank` or
+            `partial_rotary_factor`, is understood only where it is named here.
     """
 
     def __init__(
@@ -53,9 +54,10 @@ class Family:
         rotating: orders.Rotation | None = None,
         names: dict[str, str] | None = None,
         idle: str | None = None,
+        streams: bool = False,
         **defaults: Any,
     ) -> None:
         self.order, self.state = order or orders.cycle(FULL), state
-        self.positions, self.rotating = positions, rotating
+        self.positions, self.rotating, self.streams = positions, rotating, streams
         self.names, self.idle = names or {}, idle and re.compile(idle)
         self.defaults: dict[str, Any] = dict(zip(SIZES, sizes, strict=False)) | defaults

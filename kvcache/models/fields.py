@@ -9,6 +9,7 @@ from typing import Any
 from kvcache._util import inputs
 from kvcache.errors import InvalidInputError, UnsupportedError
 from kvcache.layers import Layer
+from kvcache.models.idle_windows import shortest_idle, without_windows
 
 MAX_LAYERS = 4096
 _MAX_SIZE = 1 << 20
@@ -42,12 +43,27 @@ class Architecture:
     """What a config or a GGUF file says of a model."""
 
     family: str
-    layers: tuple[Layer, ...]
+    stated_layers: tuple[Layer, ...]
+    """With every window that the file gives them."""
     context: int | None
     """The context that it was trained for."""
+    reach: int | None
+    """The longest text that it is meant for, if that is bounded. Scaled RoPE may extend it."""
     weight_bytes: int | None = None
     assumed: bool = False
     """Whether the type is unknown, so that its layers follow from its fields alone."""
+
+    @property
+    def idle_window(self) -> int | None:
+        """The shortest window that `layers` leave out. They are exact up to that many tokens."""
+        return shortest_idle(self.stated_layers, self.reach)
+
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        """Without the windows that hide nothing within the model's `reach`."""
+        if not (idle := self.idle_window):
+            return self.stated_layers
+        return tuple(without_windows(layer, idle) for layer in self.stated_layers)
 
 
 class Fields:
@@ -106,6 +122,11 @@ class Fields:
         if not isinstance(value := self.get(*names, default={}), Mapping):
             raise InvalidInputError(f"{names[0]} must be an object, not {reprlib.repr(value)}")
         return dict(value)
+
+    def skip_if_at_least(self, name: str, least: int | None) -> None:
+        """Take the field as understood if it is a count of at least that much."""
+        if least and type(value := self._given.get(name)) is int and value >= least:
+            self._read.add(name)
 
     def require_understood(self, family: str, assumed: bool = False) -> None:
         """Refuse a field that was not read and may bear on the cache, more so if `assumed`."""

@@ -50,7 +50,7 @@ GGUF_FAMILIES = {
     ),
     **_all(
         "bloom deepseek2-ocr glm4 gpt2 hrm_text hunyuan-dense hunyuan_vl minicpm3 minimax-m3 mpt "
-        "phimoe starcoder",
+        "starcoder",
         GgufFamily(positions=FIXED),
     ),
     "smollm3": GgufFamily(positions=PAIRS, unrotated=4),
@@ -70,6 +70,7 @@ GGUF_FAMILIES = {
     "mimo2": GgufFamily(6, local_rope=True),
     **_all("olmo2 olmo3", GgufFamily(4, local_rope=True)),
     "phi3": GgufFamily(MAX_LAYERS + 1),
+    "phimoe": GgufFamily(MAX_LAYERS + 1, positions=FIXED),
     # Latent and sparse attention
     **_all(
         "deepseek2 deepseek32 glm-dsa glm4moelite hy_v4 mistral4",

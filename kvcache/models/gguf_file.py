@@ -1,21 +1,47 @@
 """A GGUF file's metadata, read with the `gguf` package. The weights are never touched."""
 
+import contextlib
 import re
 import struct
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from kvcache._util.arrays import Array
 from kvcache._util.extras import require
-from kvcache.errors import CorruptDataError
+from kvcache.errors import CorruptDataError, KVCacheError
 
 MAGIC = b"GGUF"
 _LONGEST_LIST = 4096  # longer ones are a tokenizer's
 
 
-def read(path: Path) -> dict[str, Any]:
-    """The metadata, and under "rope_freqs" the one tensor that belongs with it."""
+@dataclass(frozen=True)
+class GgufModel:
+    metadata: dict[str, Any]
+    rope_tensors: dict[str, Array]
+    """By name, such as "rope_freqs". Each has a factor for each rotated pair."""
+    nbytes: int | None
+    """The size of all its parts; None if one is missing, and with it perhaps a rope tensor."""
+
+
+def read(path: Path) -> GgufModel:
+    """A model that is split has its metadata in part 1, and its tensors in any part."""
+    metadata, tensors = _read_part(path)
+    nbytes, found = path.stat().st_size, 1
+    count = metadata.get("split.count") or 1
+    if split := re.fullmatch(r"(.*)-00001-of-(\d{5})\.gguf", path.name):
+        count = int(split[2])
+        with contextlib.suppress(KVCacheError, OSError):  # it is missing, or still downloading
+            for number in range(2, count + 1):
+                part = path.with_name(f"{split[1]}-{number:05}-of-{split[2]}.gguf")
+                tensors |= _read_part(part)[1]
+                nbytes, found = nbytes + part.stat().st_size, number
+    return GgufModel(metadata, tensors, nbytes if found == count else None)
+
+
+def _read_part(path: Path) -> tuple[dict[str, Any], dict[str, Array]]:
     gguf = require("gguf", "plan")
     kinds = gguf.GGUFValueType
 
@@ -60,18 +86,5 @@ def read(path: Path) -> dict[str, Any]:
         raise CorruptDataError(f"{path} is a truncated GGUF file; download it again") from None
     except (ValueError, KeyError, IndexError, RecursionError) as error:
         raise CorruptDataError(f"{path} is not a GGUF file that can be read: {error}") from None
-    for tensor in reader.tensors:
-        if tensor.name == "rope_freqs.weight":
-            metadata["rope_freqs"] = np.array(tensor.data)
-    return metadata
-
-
-def weight_bytes(path: Path) -> int | None:
-    """The size of the file and its other parts; None if a part is missing."""
-    if not (split := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", path.name)):
-        return path.stat().st_size
-    names = (f"{split[1]}-{n:05}-of-{split[2]}.gguf" for n in range(1, int(split[2]) + 1))
-    try:
-        return sum(path.with_name(name).stat().st_size for name in names)
-    except OSError:
-        return None
+    ropes = (each for each in reader.tensors if each.name.startswith("rope_"))
+    return metadata, {each.name.removesuffix(".weight"): np.array(each.data) for each in ropes}

@@ -1,7 +1,6 @@
 """The layers of a model, from its GGUF metadata."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,9 +11,10 @@ from kvcache.models import patterns
 from kvcache.models.family import Positions
 from kvcache.models.fields import MAX_LAYERS, POSITION_FIELDS, Architecture, Fields
 from kvcache.models.gguf_families import GGUF_FAMILIES, GgufFamily
+from kvcache.models.gguf_file import GgufModel
 from kvcache.models.patterns import CHUNKED, HYBRID, LINEAR, NOTHING, SLIDING
 from kvcache.models.refusals import REFUSED
-from kvcache.models.ropes import NO_ROTATION, rope_from
+from kvcache.models.ropes import NO_ROTATION, reach_of, rope_from
 
 _IDLE = re.compile(
     r"^(vision|audio|mm|sam)\.|head_dim$|v_head_reordered|rope.scaling_beta|alibi|time_step_rank|"
@@ -24,7 +24,8 @@ _IDLE = re.compile(
 """Keys that change no row, or are read only where a layer needs them."""
 
 
-def from_gguf(metadata: Mapping[str, Any], weight_bytes: int | None) -> Architecture:
+def from_gguf(model: GgufModel) -> Architecture:
+    metadata = model.metadata
     name = metadata.get("general.architecture")
     if not isinstance(name, str):
         raise InvalidInputError("the GGUF file names no architecture; of a split one, give part 1")
@@ -37,23 +38,24 @@ def from_gguf(metadata: Mapping[str, Any], weight_bytes: int | None) -> Architec
     if not fields.flag("attention.causal", True):
         raise UnsupportedError(f"this {name} model {REFUSED['bert']}")
     family = GgufFamily(positions=Positions.FIXED) if assumed else GGUF_FAMILIES[name]
-    reader = _Reader(name, family, fields, metadata.get("rope_freqs"))
+    reader = _Reader(name, family, fields, model)
     kinds = reader.kinds()
     layers = [reader.layer(number, kind) for number, kind in enumerate(kinds)]
     shared = fields.get("attention.shared_kv_layers", "num_kv_shared_layers", default=0)
     if isinstance(shared, float) and shared.is_integer():  # as some converters write it
         shared = int(shared)
     layers = patterns.with_sharing(layers, kinds, inputs.integer("shared_kv_layers", shared))
-    fields.require_understood(name, assumed)
     context = fields.span("context_length")
-    layers = patterns.without_idle_windows(layers, context)
-    return Architecture(name, tuple(layers), context, weight_bytes, assumed)
+    reach = reach_of(reader.rope_parameters, context)
+    fields.skip_if_at_least("attention.sliding_window", reach)
+    fields.require_understood(name, assumed)
+    return Architecture(name, tuple(layers), context, reach, model.nbytes, assumed)
 
 
 class _Reader:
-    def __init__(self, name: str, family: GgufFamily, fields: Fields, rope_factors: Any) -> None:
+    def __init__(self, name: str, family: GgufFamily, fields: Fields, model: GgufModel) -> None:
         self._name, self._family, self._fields = name, family, fields
-        self._rope_factors, self._parameters = rope_factors, self._rope_parameters()
+        self._model, self.rope_parameters = model, self._rope_parameters()
         fields.skip(_IDLE)
         if family.positions in (Positions.FIXED, Positions.NONE):
             fields.skip(POSITION_FIELDS)
@@ -171,7 +173,7 @@ class _Reader:
     def _rope(self, kind: str, dim: int) -> Rope | None:
         fields, positions = self._fields, self._family.positions
         dims = self._size("rope.dimension_count", kind, dim, least=0)
-        parameters = self._parameters | {"partial_rotary_factor": dims / dim}
+        parameters = self.rope_parameters | {"partial_rotary_factor": dims / dim}
         is_gemma = self._name.startswith("gemma")
         local = fields.get(
             "rope.freq_base_swa",
@@ -188,19 +190,37 @@ class _Reader:
         )
         if positions is Positions.NONE or not dims or unused:
             return NO_ROTATION
-        # Long RoPE's speeds change with the context.
-        is_long_rope = self._name in ("phi3", "minicpm") and fields.get("rope.scaling.attn_factor")
-        if positions is Positions.FIXED or is_long_rope or not parameters["rope_theta"]:
+        if positions is Positions.FIXED or not self._has_known_speeds(kind):
             return None
         rope = rope_from(parameters, dim, positions is Positions.PAIRS)
-        if rope is None or self._rope_factors is None:
+        if rope is None or (factors := self._model.rope_tensors.get("rope_freqs")) is None:
             return rope
-        if (
-            inputs.finite("rope_freqs", self._rope_factors).shape != (dims // 2,)
-            or not self._rope_factors.all()
-        ):
+        if inputs.finite("rope_freqs", factors).shape != (dims // 2,) or not factors.all():
             raise InvalidInputError(f"rope_freqs must have a factor for each of {dims // 2} pairs")
-        return replace(rope, frequencies=rope_speeds(rope, dims) / self._rope_factors)
+        return replace(rope, frequencies=rope_speeds(rope, dims) / factors)
+
+    def _has_known_speeds(self, kind: str) -> bool:
+        """Whether the file settles how fast each pair turns, once and for all."""
+        get, tensors = self._fields.get, self._model.rope_tensors
+        theta = self.rope_parameters["rope_theta"]
+        # Long RoPE's speeds change with the context.
+        if not theta or "rope_factors_long" in tensors:
+            return False
+        if self._name in ("phi3", "minicpm") and get("rope.scaling.attn_factor"):
+            return False
+        # Of the families with one RoPE, llama.cpp heeds a window's own base in some but not all.
+        if kind in (SLIDING, CHUNKED) and get("rope.freq_base_swa", default=theta) != theta:
+            return False
+        if "rope_freqs" in tensors:
+            return True
+        # The factors may be in a part that is missing. Gemma 4 always needs them.
+        if self._model.nbytes is None or self._name == "gemma4":
+            return False
+        return bool(get("rope.dimension_count")) or get("rope.partial_rotary_factor") in (
+            None,
+            0,
+            1,
+        )
 
     def _rope_parameters(self) -> dict[str, Any]:
         """In transformers' words. Ollama writes a zero or an empty string for what is not set."""

@@ -55,11 +55,3 @@ def with_sharing(layers: list[Layer], kinds: list[str], shared: int) -> list[Lay
     if missing := set(kinds[first:]) - set(sources):
         raise InvalidInputError(f"{shared} layers share rows, but no {missing.pop()} layer has any")
     return [*layers[:first], *(Shared(sources[kind]) for kind in kinds[first:])]
-
-
-def without_idle_windows(layers: list[Layer], context: int | None) -> list[Layer]:
-    """Phi-3 and its kin give every layer a window longer than their context. That is no window."""
-    attention = [layer for layer in layers if isinstance(layer, Attention)]
-    if not (context and all((layer.window or 0) > context for layer in attention)):
-        return layers
-    return [replace(each, window=None) if isinstance(each, Attention) else each for each in layers]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from kvcache._util.arrays import Array
+from kvcache._util.inputs import MAX_ID
 from kvcache.errors import InvalidInputError, UnsupportedError
 from kvcache.layers import Rope, rope_speeds
 from kvcache.models.fields import Fields
@@ -22,10 +23,13 @@ def rope_from(
     kind, theta = given.get("rope_type", "type", default="default"), given.number("rope_theta")
     kind = "yarn" if kind == "deepseek_yarn" else kind
     dims = round(head_dim * given.number("partial_rotary_factor", default=1.0), 6)
+    is_odd = int(dims) % 2
     if not 2 <= (dims := int(dims) // 2 * 2) <= head_dim or theta <= 1:
         raise InvalidInputError(
             f"RoPE with a base of {theta:g} on {dims} of {head_dim} values makes no sense"
         )
+    if is_odd and kind != "proportional":  # engines differ over the value that has no partner
+        return None
     if kind in ("default", "mrope"):
         return Rope(theta, dims=None if dims == head_dim else dims, interleaved=interleaved)
     if kind in ("dynamic", "longrope", "su", "xdrope") or "long_factor" in parameters:
@@ -41,6 +45,15 @@ def rope_from(
     )
     factor = given.number("factor", default=1.0 if kind == "proportional" else None)
     return Rope(theta, frequencies=speeds * (kept + (1 - kept) / factor), interleaved=interleaved)
+
+
+def reach_of(parameters: Mapping[str, Any], context: int | None) -> int | None:
+    """The longest text that a model is meant for. RoPE is often scaled with `context` unchanged."""
+    factor = parameters.get("factor")
+    trained = parameters.get("original_max_position_embeddings") or context
+    if not (context and isinstance(factor, int | float) and isinstance(trained, int)):
+        return context
+    return int(max(context, min(factor * trained, MAX_ID)))
 
 
 def _llama3(given: Fields, speeds: Array) -> Array:

@@ -33,7 +33,7 @@ def architecture(source: Any) -> Architecture:
         return from_config(source.to_dict())
     path = _file(source)
     if files.read_bytes(path, 64).startswith(gguf_file.MAGIC):  # Ollama's blobs have no extension
-        return from_gguf(gguf_file.read(path), gguf_file.weight_bytes(path))
+        return from_gguf(gguf_file.read(path))
     if path.suffix.lower() == ".gguf" or path.stat().st_size > _LARGEST_CONFIG:
         raise InvalidInputError(f"{path} is neither a config.json nor a GGUF file, or is cut short")
     config = files.read_json(path, _LARGEST_CONFIG)

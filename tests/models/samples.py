@@ -48,8 +48,8 @@ GEMMA3_4B_GGUF = {
 }
 
 
-def write_gguf(path, architecture, fields, tensors=None, vocabulary=0):
-    writer = gguf.GGUFWriter(path, architecture)
+def write_gguf(path, architecture, fields, tensors=None, vocabulary=0, **split):
+    writer = gguf.GGUFWriter(path, architecture, **split)
     if vocabulary:
         writer.add_token_list([f"token {n}" for n in range(vocabulary)])
         writer.add_token_types([1] * vocabulary)

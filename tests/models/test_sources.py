@@ -156,14 +156,6 @@ def test_an_unknown_gguf_field_is_refused_by_name(tmp_path):
         kv.layers_from_config(path)
 
 
-def test_a_window_longer_than_the_context_is_full_attention(tmp_path):
-    config = sized("phi3", 2, 32, 32, sliding_window=262_144, max_position_embeddings=131_072)
-    fields = {"block_count": 2, "embedding_length": 3072, "attention.head_count": 32}
-    fields |= {"attention.sliding_window": 262_144, "context_length": 131_072}
-    for source in (config, write_gguf(tmp_path / "a", "phi3", fields)):
-        assert kv.layers_from_config(source) == [kv.Attention(32, 96, rope=kv.Rope())] * 2
-
-
 def test_a_rope_that_the_file_does_not_give_is_not_guessed(tmp_path):
     fields = {name: value for name, value in GEMMA3_4B_GGUF.items() if "rope" not in name}
     assert kv.layers_from_config(write_gguf(tmp_path / "a", "gemma3", fields))[5].rope is None
