@@ -58,7 +58,8 @@ def _load(
     stop = (files.read_json(generation) if generation else {}).get("eos_token_id")
     stop = raw.get("eos_token_id") if stop is None else stop
     stops = frozenset(t for t in (stop if isinstance(stop, list) else [stop]) if isinstance(t, int))
-    return Model(embedding, blocks, norm, Linear(head), stops, config.max_positions), tokenizer
+    limits = config.max_positions, config.idle_window
+    return Model(embedding, blocks, norm, Linear(head), stops, *limits), tokenizer
 
 
 def _weight_files(found: ModelFiles) -> list[Path]:

@@ -24,7 +24,7 @@ from kvcache.reuse import Reason, Reuse
 from kvcache.storage import saved_rows
 from kvcache.storage.record import Record
 from kvcache.storage.saved_rows import Contents, SavedRows
-from kvcache.storage.signature import require_same, signature
+from kvcache.storage.signature import as_now_planned, require_same, signature
 from kvcache.tensors.pools import Tensors
 
 KIND = "sequence"
@@ -70,7 +70,7 @@ def restore(
     manager: Manager, tensors: Tensors, model: dict[str, Any], saved: Record
 ) -> SequenceState:
     """An error's message is the rest of a sentence about the file, unless the cache is full."""
-    require_same(saved.fields.get("signature"), model)
+    require_same(as_now_planned(saved, model), model)
     try:
         sequence = _sequence(manager, saved.fields, saved.tensors)
         kept = [

@@ -3,12 +3,16 @@
 These names are part of the format: they are spelled out here so that no other change alters them.
 """
 
+import contextlib
+import copy
 import json
+import math
 from typing import Any
 
 from kvcache.errors import CorruptDataError, InvalidInputError
 from kvcache.layers import Attention, Layer, Parallel, Recurrent, Shared, rotated_dims, value_dim
 from kvcache.stats import PoolKind
+from kvcache.storage.record import Record
 from kvcache.tensors.layout import CacheLayout
 
 
@@ -25,6 +29,28 @@ def signature(layout: CacheLayout) -> dict[str, Any]:
     recent = max((pool.visibility.recent or 0 for pool in exact), default=0)
     whole = {"model_id": layout.settings.model_id, "layers": described, "exact_recent": recent}
     return dict(json.loads(json.dumps(whole)))
+
+
+def as_now_planned(saved: Record, ours: dict[str, Any]) -> Any:
+    """A saved sequence's signature, with our value wherever a difference changes none of its rows.
+
+    `layers_from_config` may describe a model better than it did when the sequence was saved.
+    """
+    theirs: Any = copy.deepcopy(saved.fields.get("signature"))
+    if saved.fields.get("edited") is not None:  # it may have been longer, and its keys moved
+        return theirs
+    with contextlib.suppress(KeyError, TypeError, ValueError):  # `require_same` names the fault
+        last = int(saved.tensors["positions"].max(initial=0))
+        for layer, own in zip(theirs["layers"], ours["layers"], strict=True):
+            if "rope" not in own:
+                continue
+            for name in ("window", "chunk"):
+                if last < (layer[name] or math.inf) and last < (own[name] or math.inf):
+                    layer[name] = own[name]
+            # A rope only says how to move keys. Ours may be withdrawn, or have gained its factors.
+            if not own["rope"] or layer["rope"] == own["rope"] | {"frequencies": None}:
+                layer["rope"] = own["rope"]
+    return theirs
 
 
 def require_same(saved: Any, ours: dict[str, Any]) -> None:
