@@ -6,12 +6,12 @@ Whatever goes wrong is a miss, a warning in the log and one more in `errors`.
 import contextlib
 import logging
 import queue
-import threading
 import time
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from kvcache.errors import shortened
+from kvcache.storage import threads
 
 _log = logging.getLogger("kvcache.store")
 _T = TypeVar("_T")
@@ -22,7 +22,10 @@ _LONGEST_REST = 16  # in timeouts
 
 
 class Call(Generic[_T]):
-    """A function that runs on a thread of its own, which is left behind if it hangs."""
+    """A function that runs on another thread, which is left behind if it hangs.
+
+    As Python shuts down there are no more threads, and it runs on the caller's.
+    """
 
     def __init__(self, function: Callable[..., _T], *arguments: Any) -> None:
         self._outcome: queue.SimpleQueue[_T | Exception] = queue.SimpleQueue()
@@ -33,9 +36,7 @@ class Call(Generic[_T]):
             except Exception as error:
                 self._outcome.put(error)
 
-        try:
-            threading.Thread(target=run, name="kvcache-store", daemon=True).start()
-        except RuntimeError:  # Python is shutting down
+        if not threads.start(run):
             run()
 
     def outcome(self, seconds: float) -> _T | Exception:
@@ -77,17 +78,18 @@ class CircuitBreaker:
         try:
             outcome = call.outcome(deadline - time.monotonic())
         except queue.Empty:
-            self._resting_until = time.monotonic() + self._rest
-            self._rest = min(2 * self._rest, _LONGEST_REST * self.timeout)
+            self._begin_rest()
             self.fault(f"it did not answer within store_timeout={self.timeout:g} s")
             return None
         if isinstance(outcome, Exception):
+            if time.monotonic() > deadline:
+                self._begin_rest()
             self.fault(f"{type(outcome).__name__}: {outcome}")
             return None
         self._rest = self.timeout
         return outcome
 
-    def glance(self, function: Callable[..., _T], *arguments: Any) -> _T | None:
+    def call_best_effort(self, function: Callable[..., _T], *arguments: Any) -> _T | None:
         """For an answer that would be nice to have: None, and no fault, unless it comes at once."""
         if call := self.submit(function, *arguments):
             with contextlib.suppress(queue.Empty):
@@ -102,6 +104,10 @@ class CircuitBreaker:
         if what != self._last_logged:
             self._last_logged = what
             _log.warning("kvcache store %s: %s. This costs a miss.", self._name, cause)
+
+    def _begin_rest(self) -> None:
+        self._resting_until = time.monotonic() + self._rest
+        self._rest = min(2 * self._rest, _LONGEST_REST * self.timeout)
 
 
 def transfer_time(nbytes: int) -> float:

@@ -60,18 +60,19 @@ class Catalogue:
 
     # Writing
 
-    def piece(self, start: int, stop: int, exact: Iterable[int], held: Held) -> list[Entry]:
+    def piece(self, start: int, stop: int, exact: Iterable[int], held: Held) -> Entry:
         lengths = {*self._edges(start, stop), stop, *(n for n in exact if start < n < stop)}
-        return self._entries(PIECE, start, stop, self._links(PIECE, lengths), held)
+        return self._entry(PIECE, start, stop, self._links(PIECE, lengths), held)
 
-    def checkpoint(self, served: Mask, held: Held) -> list[Entry]:
+    def checkpoint(self, served: Mask, held: Held) -> Entry:
         """`served` says, for each length up to its own, whether it can resume there."""
         length = len(served) - 1
         ends = {first_served(served), length}
-        links = self._links(CHECKPOINT, {*filter(served.item, self._edges(0, length)), *ends})
+        edges = (np.flatnonzero(served[self._block :: self._block]) + 1) * self._block
+        links = self._links(CHECKPOINT, {*edges.tolist(), *ends})
         blocks = {(end - 1) // self._block * self._block for end in ends} - {0}
-        flags = [self._key("flag", start) for start in sorted(blocks)]
-        return self._entries(CHECKPOINT, 0, length, links + flags, held)
+        flags = [self.key("flag", start) for start in sorted(blocks)]
+        return self._entry(CHECKPOINT, 0, length, links + flags, held)
 
     # Reading
 
@@ -148,7 +149,7 @@ class Catalogue:
 
     def _read(self, kind: str, role: str, lengths: list[int], nbytes: int) -> Iterator[Record]:
         """The entries that are filed under these lengths, up to the first that is of no use."""
-        keys, size = [self._key(role, length) for length in lengths], self.piece_size
+        keys, size = [self.key(role, length) for length in lengths], self.piece_size
         for key, length, saved in zip(
             keys, lengths, self._store.get(keys, kind, nbytes), strict=False
         ):
@@ -158,14 +159,12 @@ class Catalogue:
                 return
             yield saved
 
-    def _entries(
-        self, kind: str, start: int, stop: int, links: list[str], held: Held
-    ) -> list[Entry]:
-        """The entry, after its parts if it needs any. No row is copied until it is built."""
-        key, parts, listed = self._key(kind, stop), [], []
+    def _entry(self, kind: str, start: int, stop: int, links: list[str], held: Held) -> Entry:
+        """The entry, with its parts if it needs any. No row is copied until it is built."""
+        key, parts, listed = self.key(kind, stop), [], []
         if saved_rows.nbytes(self._tensors, held) > PART_BYTES:
             for part, copy in saved_rows.in_parts(self._tensors, held, PART_BYTES):
-                own = self._key(f"{PART} {part.start} {' '.join(part.names)}", part.stop)
+                own = self.key(f"{PART} {part.start} {' '.join(part.names)}", part.stop)
                 parts.append(Entry(own, [], partial(_part, own, copy)))
                 listed.append([own, *part])
 
@@ -176,13 +175,13 @@ class Catalogue:
                 return Record(kind, {**fields, "parts": listed}, dict(tokens))
             return Record(kind, fields, tokens | saved_rows.copy_out(self._tensors, held))
 
-        return [*parts, Entry(key, links, build)]
+        return Entry(key, links, build, parts)
 
-    def _key(self, role: str, length: int) -> str:
+    def key(self, role: str, length: int) -> str:
         return hashlib.sha256(self._scope + self._chain.digest(length) + role.encode()).hexdigest()
 
     def _past(self, start: int) -> str:
-        return self._key("past", start) if start else self._scope.hex()
+        return self.key("past", start) if start else self._scope.hex()
 
     def _marks(self, start: int, stop: int) -> dict[str, str]:
         """Hashed, since a salt may be a secret."""
@@ -194,7 +193,7 @@ class Catalogue:
         return range(start // self._block * self._block + self._block, stop + 1, self._block)
 
     def _links(self, kind: str, lengths: set[int]) -> list[str]:
-        return [self._key(f"{kind} link", length) for length in sorted(lengths)]
+        return [self.key(f"{kind} link", length) for length in sorted(lengths)]
 
     def _found(self, role: str, lengths: range | list[int]) -> list[int]:
         return [length for length, there in self._probe(role, lengths) if there]
@@ -202,7 +201,7 @@ class Catalogue:
     def _probe(self, role: str, lengths: range | list[int]) -> Iterator[tuple[int, bool]]:
         for at in range(0, len(lengths), _KEYS_AT_ONCE):
             some = lengths[at : at + _KEYS_AT_ONCE]
-            yield from zip(some, self._store.has([self._key(role, n) for n in some]), strict=True)
+            yield from zip(some, self._store.has([self.key(role, n) for n in some]), strict=True)
 
 
 def _part(key: str, copy: Callable[[], dict[str, Array]]) -> Record:
@@ -211,7 +210,7 @@ def _part(key: str, copy: Callable[[], dict[str, Array]]) -> Record:
 
 def first_served(served: Mask) -> int:
     """Where the unbroken stretch of lengths that a checkpoint serves begins; at least 1."""
-    return int(np.flatnonzero(~served).max(initial=0)) + 1
+    return max(served.tobytes().rfind(0), 0) + 1
 
 
 def scope_of(signature: dict[str, Any], whole_layers: list[int], block_size: int) -> bytes:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import os
 import secrets
 import stat
@@ -22,11 +23,13 @@ def path_from(name: str, given: Any) -> Path:
     return Path(os.path.expanduser(text))
 
 
-def write(path: Path, data: bytes, durable: bool = False) -> None:
+def write(path: Path | str, data: bytes, durable: bool = False) -> None:
     """A `durable` file is on the disk before it replaces an older one."""
-    temporary = path.with_name(f".{secrets.token_hex(8)}{UNFINISHED}")
+    temporary = os.path.join(os.path.dirname(path), f".{secrets.token_hex(8)}{UNFINISHED}")
+    private = functools.partial(os.open, mode=0o600)
     try:
-        with open(temporary, "xb", opener=functools.partial(os.open, mode=0o600)) as file:
+        # Not `open`, which is gone from the builtins by the time that the last finalisers run.
+        with io.BufferedWriter(io.FileIO(temporary, "x", opener=private)) as file:
             file.write(data)
             if durable:
                 file.flush()

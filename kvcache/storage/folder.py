@@ -5,15 +5,18 @@ listing is the only index, so there is nothing that a killed process could leave
 """
 
 import contextlib
+import io
 import os
 import re
+import stat
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from kvcache.errors import InvalidInputError
+from kvcache.errors import CorruptDataError, InvalidInputError
 from kvcache.storage import disk
+from kvcache.storage.permissions import Permissions
 
 DEFAULT_LIMIT = 10 << 30
 
@@ -26,6 +29,8 @@ class Folder:
     def __init__(self, path: Path, limit: int) -> None:
         self.name, self.limit = str(path), float(limit)
         self._path = path.absolute() / "v1"
+        self._folders = self._path.parent, self._path
+        self._permissions = Permissions()
         self._room = 0.0  # what may be written before the next listing
         self._clock = 0
         try:
@@ -39,20 +44,35 @@ class Folder:
 
     def get(self, key: str) -> bytes | None:
         try:
-            return (self._path / key).read_bytes()
+            with self._open(key) as file:
+                return file.readall()
         except FileNotFoundError:
             return None
 
+    def heads(self, keys: Sequence[str], count: int) -> list[bytes]:
+        def head(key: str) -> bytes:
+            try:
+                with self._open(key) as file:
+                    return file.read(count)
+            except (FileNotFoundError, CorruptDataError):
+                return b""
+
+        return [head(key) for key in keys]
+
+    def has_room(self, nbytes: int) -> bool:
+        return nbytes <= self._room
+
     def make_room(self, nbytes: int) -> bool:
         self._make()
-        if nbytes > self._room:
-            self._evict(nbytes)
+        self._evict(nbytes)
         return True
 
     def put(self, items: Mapping[str, bytes]) -> None:
         self._room -= sum(map(footprint, map(len, items.values())))
+        if not os.path.isdir(self._path):
+            self._make()
         for key, data in items.items():
-            disk.write(self._path / key, data)
+            disk.write(f"{self._path}/{key}", data)
         self.touch(list(items))
 
     def touch(self, keys: Sequence[str]) -> list[bool]:
@@ -73,8 +93,32 @@ class Folder:
         pass
 
     def _make(self) -> None:
-        self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        self._path.mkdir(0o700, exist_ok=True)
+        """Make the folders if they are gone, and check whose they are."""
+        for folder in self._folders:
+            if not folder.is_dir():
+                folder.mkdir(0o700, parents=True, exist_ok=True)
+            self._permissions.require_private(self.name, folder)
+
+    def _open(self, key: str) -> io.FileIO:
+        """Only a file that no other user can have written, whatever its folders allowed before."""
+        path = f"{self._path}/{key}"
+        try:
+            file = io.FileIO(path, opener=_without_blocking)
+        except PermissionError:
+            raise CorruptDataError("is a file that this user may not read") from None
+        try:
+            status, permissions = os.fstat(file.fileno()), self._permissions
+            if not stat.S_ISREG(status.st_mode) or permissions.is_anothers(status):
+                raise CorruptDataError("is not a file of this user's")
+            if permissions.other_writers(path, status) and self._others_may_enter():
+                raise CorruptDataError("is a file that other users may write to")
+        except BaseException:
+            file.close()
+            raise
+        return file
+
+    def _others_may_enter(self) -> bool:
+        return all(each.stat().st_mode & (stat.S_IXGRP | stat.S_IXOTH) for each in self._folders)
 
     def _evict(self, wanted: int) -> None:
         """Make room for `wanted` bytes. Only files with names of our own are ever removed."""
@@ -94,6 +138,11 @@ class Folder:
             self.delete(key)
             total -= size
         self._room = room
+
+
+def _without_blocking(path: str, flags: int) -> int:
+    """Opening a named pipe would otherwise wait for a writer."""
+    return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))
 
 
 def entry_footprint(nbytes: int, links: int) -> int:

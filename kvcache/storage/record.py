@@ -21,6 +21,7 @@ READABLE_VERSIONS = ("1", "2", VERSION)
 
 _MARKER, _BLANK = b'"checksum":"', b"0" * 64  # a quote within a JSON string is always escaped
 _TYPES = {"U8": "u1", "I32": "<i4", "I64": "<i8", "F32": "<f4"}
+_TYPE_NAMES = {np.dtype(dtype): name for name, dtype in _TYPES.items()}
 _LARGEST_HEADER = 100_000_000  # safetensors' own limit
 
 
@@ -38,13 +39,21 @@ class Record:
 
 
 def pack(record: Record) -> bytes:
-    import safetensors.numpy
-
+    """safetensors' own writer imports as it runs, which fails while Python is shutting down."""
     metadata = {"format": "kvcache", "version": VERSION, "kind": record.kind}
     metadata |= {"fields": json.dumps(record.fields), "checksum": _BLANK.decode()}
-    data = safetensors.numpy.save(record.tensors, metadata)
-    before, _, after = _around_checksum(data)
-    return b"".join([before, _checksum(before, after), after])
+    header: dict[str, Any] = {"__metadata__": metadata}
+    tensors = sorted(record.tensors.items(), key=lambda item: -item[1].itemsize)  # for alignment
+    start = 0
+    for name, tensor in tensors:
+        header[name] = {"dtype": _TYPE_NAMES[tensor.dtype], "shape": tensor.shape}
+        header[name]["data_offsets"] = start, start + tensor.nbytes
+        start += tensor.nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    before, _, after = _around_checksum(struct.pack("<Q", len(text)) + text)
+    body = [tensor.reshape(-1).data for _, tensor in tensors]
+    return b"".join([before, _checksum(before, after, *body), after, *body])
 
 
 def unpack(data: bytes, kind: str) -> Record:
@@ -72,8 +81,26 @@ def check_header(
     first_bytes: Callable[[int], bytes], size: int
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The metadata and the tensors' layout, once the header is ours and claims just `size`."""
+    metadata, layout, claimed = _header(first_bytes, size)
+    if claimed != size:
+        raise CorruptDataError(f"is damaged: it has {size:,} bytes, and should have {claimed:,}")
+    return metadata, layout
+
+
+def is_newer(first_bytes: Callable[[int], bytes]) -> bool:
+    """Whether a header is ours, and claims a version that this kvcache cannot read."""
+    try:
+        return _header(first_bytes, _LARGEST_HEADER)[0].get("version") not in READABLE_VERSIONS
+    except CorruptDataError:
+        return False
+
+
+def _header(
+    first_bytes: Callable[[int], bytes], most: int
+) -> tuple[dict[str, Any], dict[str, Any], int]:
+    """The metadata, the tensors' layout, and the size that they claim for the whole file."""
     length = 8 + struct.unpack("<Q", first_bytes(8).ljust(8, b"\0"))[0]
-    if length > min(size, _LARGEST_HEADER):
+    if length > min(most, _LARGEST_HEADER):
         raise CorruptDataError("is cut short or was not saved by kvcache: its header does not fit")
     try:
         header = json.loads(first_bytes(length)[8:])
@@ -83,9 +110,7 @@ def check_header(
         raise CorruptDataError("is damaged or was not saved by kvcache: no header") from None
     if metadata.get("format") != "kvcache":
         raise CorruptDataError("is a safetensors file, but not one that kvcache saved")
-    if claimed != size:
-        raise CorruptDataError(f"is damaged: it has {size:,} bytes, and should have {claimed:,}")
-    return metadata, header
+    return metadata, header, claimed
 
 
 def _views(data: bytes, layout: dict[str, Any]) -> dict[str, Array]:
@@ -102,8 +127,9 @@ def _around_checksum(data: bytes) -> tuple[memoryview, bytes, memoryview]:
     return view[:at], data[at : at + len(_BLANK)], view[at + len(_BLANK) :]
 
 
-def _checksum(before: memoryview, after: memoryview) -> bytes:
+def _checksum(before: memoryview, *after: memoryview) -> bytes:
     digest = hashlib.sha256(before)
     digest.update(_BLANK)
-    digest.update(after)
+    for each in after:
+        digest.update(each)
     return digest.hexdigest().encode()

@@ -4,10 +4,15 @@ A released prefix is copied out to the store. A prompt's stored rows are copied 
 cache, and then reused from there like any others.
 """
 
+import bisect
 import itertools
 from collections.abc import Iterator
 
+import numpy as np
+
+from kvcache._util.arrays import Mask
 from kvcache.cells.table import CellTable, Span
+from kvcache.core.pools import Pool
 from kvcache.core.prefix_cache import PrefixCache
 from kvcache.core.resume import ResumeSource
 from kvcache.core.sequence_state import SequenceState
@@ -15,13 +20,15 @@ from kvcache.errors import InvalidInputError
 from kvcache.prefix.node import PrefixCursor
 from kvcache.stats import PoolKind
 from kvcache.storage import saved_rows
-from kvcache.storage.catalogue import Catalogue, Piece, first_served, scope_of
+from kvcache.storage.catalogue import CHECKPOINT, PIECE, Catalogue, Piece, first_served, scope_of
+from kvcache.storage.recency import StoredEntry
 from kvcache.storage.saved_rows import SavedRows
 from kvcache.storage.signature import signature
 from kvcache.storage.store import Entry, Store
 from kvcache.tensors.pools import Tensors
 
 _ATTEMPTS = 4  # how many stored checkpoints one prompt tries
+_REMEMBERED_KEYS = 1 << 14
 
 
 class StoreSync:
@@ -41,6 +48,7 @@ class StoreSync:
         holders = settings.sequences + settings.checkpoints
         self._checkpoint_bytes = sum(layout.stats(pool).nbytes for pool in bounded) // holders
         self._store = Store(settings)
+        self._key_before: dict[str, str] = {}  # by a piece's key, that of the piece before it
 
     @property
     def errors(self) -> int:
@@ -74,22 +82,48 @@ class StoreSync:
             matched
         ) if prefixes.bounded else 0, self._store.breaker.latest_fault()
 
-    def _entries(self, prefixes: PrefixCache, sequence: SequenceState) -> Iterator[Entry]:
+    def _entries(
+        self, prefixes: PrefixCache, sequence: SequenceState
+    ) -> Iterator[Entry | StoredEntry]:
+        """Each piece, and after it the checkpoints within it. Only the new ones are worked out."""
         catalogue = Catalogue(self._store, self._scope, sequence.chain, self._tensors)
-        served = {}  # by checkpoint, the lengths that it can resume
-        for each in prefixes.worth_saving(sequence):
-            search = sequence.search([ResumeSource(each.length, each.spans)])
-            served[each] = search.served(prefixes.bounded, each.length)
-        exact = [sequence.reusable_length, *(each.length for each in served)]
-        exact += map(first_served, served.values())
         length, cached = prefixes.full_source(sequence.cursor)
-        for start in range(0, length, catalogue.piece_size):
-            stop = min(start + catalogue.piece_size, length)
-            spans = {refs: span.between(start, stop) for refs, span in cached.items()}
-            yield from catalogue.piece(start, stop, exact, spans)
-            for each in served:
-                if start < each.length <= stop:
-                    yield from catalogue.checkpoint(served[each], each.spans)
+        size, checkpoints = catalogue.piece_size, prefixes.worth_saving(sequence)
+        pieces = self._piece_keys(catalogue, length)
+        keys = {each.length: catalogue.key(CHECKPOINT, each.length) for each in checkpoints}
+        stored = self._store.find([*pieces, *keys.values()])
+
+        within: dict[int, list[Entry | StoredEntry]] = {}  # the checkpoints, by piece
+        resumed_at = [sequence.reusable_length]  # lengths from which a link leads to their piece
+        for each in checkpoints:
+            number = (each.length - 1) // size
+            entry: Entry | StoredEntry | None = stored.get(keys[each.length])
+            if entry is None or pieces[number] not in stored:
+                served = _served(sequence, ResumeSource(each.length, each.spans), prefixes.bounded)
+                resumed_at += each.length, first_served(served)
+                entry = catalogue.checkpoint(served, each.spans)
+            within.setdefault(number, []).append(entry)
+
+        with_new_links = {(each - 1) // size for each in resumed_at}
+        for number, key in enumerate(pieces):
+            if key in stored and number not in with_new_links:
+                yield stored[key]
+            else:
+                start, stop = number * size, min((number + 1) * size, length)
+                spans = {refs: span.between(start, stop) for refs, span in cached.items()}
+                yield catalogue.piece(start, stop, resumed_at, spans)
+            yield from within.get(number, ())
+
+    def _piece_keys(self, catalogue: Catalogue, length: int) -> list[str]:
+        """A key names its whole prefix, so those of a shared beginning are hashed only once."""
+        if len(self._key_before) > _REMEMBERED_KEYS:
+            self._key_before.clear()
+        keys, size = [catalogue.key(PIECE, length)] if length else [], catalogue.piece_size
+        for stop in reversed(range(size, length, size)):
+            if keys[-1] not in self._key_before:
+                self._key_before[keys[-1]] = catalogue.key(PIECE, stop)
+            keys.append(self._key_before[keys[-1]])
+        return keys[::-1]
 
     def _checkpoint(
         self,
@@ -105,8 +139,9 @@ class StoreSync:
             list(prefixes.window_and_state_sources(cursor)), follows_prompt=True
         )
         most = sequence.bidirectional.floor(most)
-        if (least := in_memory.greatest(pools, most)) == most:
+        if not in_memory.lacking(pools, most):
             return most, []
+        least = in_memory.greatest(pools, most)
         stored = catalogue.checkpoints(least, most, self._checkpoint_bytes)
         for saved in itertools.islice(stored, _ATTEMPTS):
             if (shared := catalogue.agreement(saved, 0, most)) > least:
@@ -142,3 +177,17 @@ class StoreSync:
         cursor = prefixes.tree.insert(sequence.chain, table.stop, cursor, table)
         table.release()
         return cursor
+
+
+def _served(sequence: SequenceState, checkpoint: ResumeSource, pools: list[Pool]) -> Mask:
+    """For each length up to a checkpoint's own, whether a prompt can resume there from it."""
+    search, length = sequence.search([checkpoint]), checkpoint.shared
+
+    def serves_from(start: int) -> bool:
+        # Where a chunk begins no cells are needed, so one length alone says too little.
+        return not (search.lacking(pools, start) or search.lacking(pools, start + 1))
+
+    served = np.zeros(length + 1, np.bool_)
+    served[bisect.bisect_left(range(length), True, key=serves_from) :] = True
+    sequence.bidirectional.rule_out(served)
+    return served

@@ -5,6 +5,7 @@ import socket
 import subprocess
 import tempfile
 import time
+from pathlib import Path
 
 
 def free_port():
@@ -32,11 +33,12 @@ class Server(contextlib.AbstractContextManager):
         self.url = f"redis://127.0.0.1:{self.port}"
         self.client = redis.Redis("127.0.0.1", self.port, retry=None)
         self._folder = tempfile.TemporaryDirectory()
+        Path(self._folder.name, "redis.conf").touch()  # a Sentinel must have one
         self.start()
 
     def start(self):
         address = "--bind", "127.0.0.1", "--port", str(self.port)
-        command = "redis-server", *address, "--save", "", *self._options
+        command = "redis-server", "redis.conf", *address, "--save", "", *self._options
         self.process = subprocess.Popen(command, cwd=self._folder.name, stdout=subprocess.DEVNULL)
         wait_until(self.client.ping)
 

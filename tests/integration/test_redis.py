@@ -1,6 +1,8 @@
 import re
 import signal
+import subprocess
 import traceback
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,6 +10,8 @@ import pytest
 import kvcache as kv
 from kvcache.storage import redis as backend
 from tests.integration.servers import Server, cluster, free_port, wait_until
+from tests.storage.test_exit import assert_ends_and_stores
+from tests.storage.test_newer_version import assert_newer_entries_are_left_alone
 from tests.storage.test_parts import (  # noqa: F401
     GEMMA_2_9B,
     small_parts,
@@ -178,3 +182,106 @@ def test_a_server_that_cannot_be_opened_is_an_error_that_hides_the_password(serv
     assert once(f"redis://:right@127.0.0.1:{server.port}/2", tokens(9)).length == 0
     with pytest.raises(kv.InvalidInputError, match="maxmemory"):
         new(server.url, store_limit=1 << 30)
+
+
+@pytest.mark.parametrize(
+    "ending", ["an unfinished generator", "__del__ closes", "atexit, registered first"]
+)
+def test_the_process_ends_and_what_it_released_is_stored(store, ending, tmp_path):
+    assert_ends_and_stores(ending, store, tmp_path)
+
+
+def test_newer_entries_and_their_links_are_left_alone(store, nodes, monkeypatch):
+    def contents():
+        return {key: node.client.get(key) for node in nodes for key in node.client.keys("*")}
+
+    assert_newer_entries_are_left_alone(store, contents, monkeypatch, MIXES["full+state"])
+
+
+def hits(url):
+    return [once(url, tokens(600), MIXES["full+state"]).length for _ in range(2)] == [0, 599]
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "valkey://{}",
+        "REDIS://{}",
+        "redis://{}?decode_responses=True",
+        "redis://{}/0?protocol=2&decode_responses=False&encoding=utf-16",
+        "redis://{}?protocol=3&max_connections=1&health_check_interval=1",
+    ],
+)
+def test_a_url_that_was_written_for_another_program_works(store, url):
+    assert hits(url.format(store.removeprefix("redis://")))
+    assert once(store, tokens(600), MIXES["full+state"]).length == 599
+
+
+@pytest.mark.parametrize("scheme", ["rediss", "valkeys"])
+def test_tls(scheme, tmp_path):
+    key, certificate, port = tmp_path / "key", tmp_path / "certificate", free_port()
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext"
+    outputs = "-keyout", key, "-out", certificate
+    subprocess.run([*command.split(), "subjectAltName=IP:127.0.0.1", *outputs], check=True)
+    tls = "--tls-port", str(port), "--tls-cert-file", certificate, "--tls-key-file", key
+    with Server(*tls, "--tls-auth-clients", "no"):
+        assert hits(f"{scheme}://127.0.0.1:{port}?ssl_ca_certs={certificate}")
+        with pytest.raises(kv.InvalidInputError, match="certificate"):
+            new(f"{scheme}://127.0.0.1:{port}")
+
+
+def documented_rules(nodes):
+    page = (Path(__file__).parents[2] / "docs" / "storage.md").read_text("utf-8")
+    alone, for_a_cluster = re.findall(r"^ACL SETUSER kvcache (?:on >PASSWORD )?(.*)", page, re.M)
+    return alone.split() + (for_a_cluster.split() if len(nodes) > 1 else [])
+
+
+def user_with(nodes, rules):
+    for node in nodes:
+        node.client.execute_command("ACL SETUSER", "kvcache", "reset", "on", ">word", *rules)
+    return f"redis://kvcache:word@127.0.0.1:{nodes[0].port}"
+
+
+def test_a_user_with_just_the_documented_commands_hits_and_heals(store, nodes):
+    url = user_with(nodes, documented_rules(nodes))
+    assert hits(url)
+    for node in nodes:
+        for key in node.client.keys("*"):
+            node.client.append(key, b"damage")
+    with new(url, MIXES["full+state"]) as cache:
+        assert serve(cache, tokens(600)).length == 0
+    assert once(url, tokens(600), MIXES["full+state"]).length == 599
+
+
+def test_a_user_who_lacks_any_of_them_is_refused_at_construction(store, nodes):
+    rules = documented_rules(nodes)
+    for lacking in set(rules) - {"+asking"}:  # which is sent only while a slot moves
+        with pytest.raises(kv.InvalidInputError, match="its ACL needs") as refusal:
+            new(user_with(nodes, [rule for rule in rules if rule != lacking]))
+        assert all(rule in str(refusal.value) for rule in rules)
+
+
+def test_a_server_that_could_never_give_a_hit_is_refused_at_construction(server):
+    with pytest.raises(kv.InvalidInputError, match="an option"):
+        new(f"{server.url}?no_such_option=1")
+    for options, cause in (
+        (["--sentinel"], "Sentinel"),
+        (["--replicaof", "127.0.0.1", str(server.port)], "read-only replica"),
+        (["--cluster-enabled", "yes", "--cluster-port", str(free_port())], "(?i)cluster|slots"),
+    ):
+        with Server(*options) as other, pytest.raises(kv.InvalidInputError, match=cause):
+            new(other.url)
+
+
+def test_a_full_server_opens_and_is_read(server):
+    once(server.url, tokens(600))
+    server.client.config_set("maxmemory", 1)
+    assert once(server.url, tokens(600)).length == 599
+
+
+def test_a_server_with_no_limit_is_not_filled_until_it_is_killed(store, nodes, monkeypatch, caplog):
+    monkeypatch.setattr(backend, "_MEMORY_SHARE", 1e-9)
+    with new(store) as cache:
+        serve(cache, tokens(600))
+    assert "set a maxmemory" in caplog.text
+    assert not any(node.client.keys() for node in nodes)
