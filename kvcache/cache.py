@@ -1,35 +1,40 @@
 """The cache: fixed memory, shared by any number of sequences."""
 
 import os
-from collections.abc import Iterable, Mapping, Set
+import reprlib
+import sys
+from collections.abc import Callable, Iterable, Mapping, Set
 from functools import partial
-from typing import Any, Literal, NoReturn, Self
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, TypeVar
 
 from numpy.typing import ArrayLike
 
 from kvcache._util import inputs, memory
 from kvcache._util.inputs import Label
-from kvcache.core import audit
+from kvcache.core import audit, tables
 from kvcache.core.bidirectional import Bidirectional
 from kvcache.core.gate import Gate
 from kvcache.core.manager import Manager
 from kvcache.core.pools import Pool
-from kvcache.core.sequence_state import Prompt
+from kvcache.core.sequence_state import Prompt, SequenceState
 from kvcache.core.settings import Settings
 from kvcache.errors import CacheFullError, InvalidInputError, KVCacheError, UnsupportedError
 from kvcache.layers import Layer, checked_layers
-from kvcache.pictures.canvas import Picture
-from kvcache.pictures.parts import draw
+from kvcache.policy import default_policies
 from kvcache.prefix.chain import Media, scope_for
 from kvcache.reuse import Reuse
 from kvcache.sequence import Sequence, checked_state
 from kvcache.stats import Stats
 from kvcache.step import Step
-from kvcache.storage import disk, saved_sequence
-from kvcache.storage.signature import signature
-from kvcache.storage.sync import StoreSync
+from kvcache.table import Table
 from kvcache.tensors.layout import CacheLayout
 from kvcache.tensors.pools import Tensors
+
+if TYPE_CHECKING:  # pictures and storage are imported when they are first used
+    from kvcache.pictures.canvas import Picture
+
+
+_Value = TypeVar("_Value")
 
 
 class Cache:
@@ -114,9 +119,15 @@ class Cache:
             pools = [Pool(each) for each in layout.pools]
             self._tensors = Tensors(layout, pools)
         self._empty_pools = [layout.stats(each) for each in layout.pools]
-        self._store = None if store is None else StoreSync(self._tensors)
-        # `gate.change(Manager.f, x)` is `manager.f(x)`, made safe against threads and Ctrl-C.
-        self._gate = Gate(Manager(pools, settings, self._store))
+        self._store = None
+        if store is not None:
+            from kvcache.storage.sync import StoreSync
+
+            self._store = StoreSync(self._tensors)
+        policies = partial(default_policies, settings, has_state=bool(layout.recurrent))
+        self._books = Manager(pools, settings, policies, self._store)
+        # `gate.change(books.f, x)` is `books.f(x)`, made safe against threads and Ctrl-C.
+        self._gate = Gate(self._books)
         self._new_sequence = partial(Sequence, self._gate, self._tensors)
         self._new_step = partial(Step, self._gate, self._tensors)
 
@@ -138,6 +149,7 @@ class Cache:
         positions: ArrayLike | None = None,
         bidirectional: Iterable[tuple[int, int]] = (),
         checkpoint_at: ArrayLike | Set[int] = (),
+        reuse_at_most: int | None = None,
     ) -> Sequence:
         """Start a sequence at the longest prefix of `prompt` that every layer can resume.
 
@@ -145,15 +157,17 @@ class Cache:
         (start, stop, digest) triples, and `bidirectional` (start, stop) spans. The tokens of such
         a span see each other, and no step, hit or truncation ends inside one.
 
-        `checkpoint_at` names lengths where later prompts will part from this one. `begin` never
-        runs out of room: it reuses less instead.
+        `checkpoint_at` names lengths where later prompts will part from this one. `reuse_at_most`
+        limits the hit, as for prompt logprobs. `begin` never runs out of room.
 
-        Feed the rest of the prompt with `seq.chunks()`. It stops where checkpoints are due, and
-        one is taken only when a step ends exactly there.
+        Feed the rest of the prompt with `seq.chunks()`. A recurrent state is kept only where a
+        pass ends, so the chunks end where checkpoints are due.
         """
-        checked = _checked_prompt(prompt, salt, adapter, media, positions, bidirectional)
+        checked = _checked_prompt(
+            prompt, salt, adapter, media, positions, bidirectional, reuse_at_most
+        )
         due = inputs.lengths("checkpoint_at", checkpoint_at)
-        return self._gate.hand_out(self._new_sequence, Manager.begin, checked, due)
+        return self._gate.create_handle(self._new_sequence, self._books.begin, checked, due)
 
     def peek(
         self,
@@ -164,10 +178,30 @@ class Cache:
         media: Iterable[tuple[int, int, Label]] = (),
         positions: ArrayLike | None = None,
         bidirectional: Iterable[tuple[int, int]] = (),
+        reuse_at_most: int | None = None,
     ) -> Reuse:
         """What `begin` would reuse from memory now. It changes nothing, and asks no store."""
-        checked = _checked_prompt(prompt, salt, adapter, media, positions, bidirectional)
-        return self._gate.read(Manager.peek, checked)
+        checked = _checked_prompt(
+            prompt, salt, adapter, media, positions, bidirectional, reuse_at_most
+        )
+        return self._gate.look(self._books.peek, checked)
+
+    def admits(
+        self,
+        prompt: ArrayLike = (),
+        *,
+        salt: Label | None = None,
+        adapter: Label | None = None,
+        media: Iterable[tuple[int, int, Label]] = (),
+        positions: ArrayLike | None = None,
+        bidirectional: Iterable[tuple[int, int]] = (),
+        reuse_at_most: int | None = None,
+    ) -> bool:
+        """Whether the whole prompt, in chunks, has room beside what live sequences hold now."""
+        checked = _checked_prompt(
+            prompt, salt, adapter, media, positions, bidirectional, reuse_at_most
+        )
+        return self._gate.change(self._books.admits, checked)
 
     def step(self, batch: Mapping[Sequence, ArrayLike]) -> Step:
         """Open a step that adds tokens to sequences, and reserve all that it needs.
@@ -175,31 +209,55 @@ class Cache:
         While some prompt is left, the tokens must be its next ones. One step is open at a time.
         A step that does not fit raises `CacheFullError` and evicts nothing.
         """
-        if not isinstance(batch, Mapping) or not batch:
-            raise InvalidInputError("a step needs a mapping of sequences to tokens: {seq: tokens}")
-        gate = self._gate
-        checked = {checked_state(seq, gate): inputs.step_tokens(new) for seq, new in batch.items()}
-        return gate.hand_out(self._new_step, Manager.open_step, checked)
+        if not (checked := self._by_state("a step", batch, "tokens", inputs.step_tokens)):
+            raise InvalidInputError("a step needs a mapping with at least one sequence")
+        if not all(map(len, checked.values())):
+            raise InvalidInputError("a sequence in a step needs at least one token; leave it out")
+        return self._gate.create_handle(self._new_step, self._books.open_step, checked)
 
     def fits(self, batch: Mapping[Sequence, int]) -> bool:
         """Whether there is room for a step that adds that many tokens to each sequence."""
-        if not isinstance(batch, Mapping) or not batch:
-            raise InvalidInputError("fits needs a mapping of sequences to counts: {seq: count}")
-        counts = {
-            checked_state(seq, self._gate): inputs.integer("a count of tokens", count, 1)
-            for seq, count in batch.items()
-        }
-        return self._gate.change(Manager.fits, counts)
+        if not (counts := self._by_state("fits", batch, "count", _checked_count)):
+            raise InvalidInputError("fits needs a mapping with at least one sequence")
+        return self._gate.change(self._books.fits, counts)
+
+    def table(self, layer: int, batch: Mapping[Sequence, range]) -> Table:
+        """The `Table` of a pass over a range of each sequence's committed or reserved indices.
+
+        It has no `copies`, since `Sequence.reserve` gave those.
+        """
+        self._tensors.require_elsewhere("table")
+        binding = self._tensors.bindings.attention(layer)
+        if not (ranges := self._by_state("a table", batch, "range(start, stop)", _checked_range)):
+            raise InvalidInputError("a table needs a mapping with at least one sequence")
+        return self._gate.read(tables.table_for, ranges, binding)
+
+    def commit(
+        self, batch: Mapping[Sequence, ArrayLike], *, states: Mapping[Sequence, int] | None = None
+    ) -> None:
+        """Name the tokens in each sequence's first reserved cells, and offer them for reuse.
+
+        The other cells stay reserved. `states` hands over one of a sequence's reserved slots, as
+        its recurrent state after these tokens. A refusal changes no sequence.
+        """
+        if self._tensors.is_own:
+            raise self._tensors.present("commit")
+        checked = self._by_state("a commit", batch, "tokens", inputs.step_tokens)
+        slots = {} if states is None else self._by_state("states", states, "slot", _checked_slot)
+        self._gate.change(self._books.commit, checked, slots)
 
     def load(self, path: str | os.PathLike[str]) -> Sequence:
         """The sequence that `Sequence.save` wrote. A file that is refused changes nothing."""
-        self._gate.read(Manager.require_open)
+        self._gate.read(self._books.require_open)
         self._tensors.require_own("load")
+        from kvcache.storage import disk, saved_sequence
+        from kvcache.storage.signature import signature
+
         file, model = disk.path_from("the file", path), signature(self._layout)
         try:
             saved = disk.load(file, saved_sequence.KIND)
-            restore = saved_sequence.restore
-            return self._gate.hand_out(self._new_sequence, restore, self._tensors, model, saved)
+            restore = partial(saved_sequence.restore, self._books, self._tensors)
+            return self._gate.create_handle(self._new_sequence, restore, model, saved)
         except CacheFullError:
             raise
         except KVCacheError as error:
@@ -211,32 +269,34 @@ class Cache:
             self._store.flush()
 
     def stats(self) -> Stats:
-        return self._gate.read(Manager.stats, self._empty_pools)
+        return self._gate.read(self._books.stats, self._empty_pools)
 
-    def picture(self, *parts: str) -> Picture:
+    def picture(self, *parts: str) -> "Picture":
         """The cache as it is now: text when printed, and SVG in a notebook.
 
         `parts` are some of "cells", "sequences", "checkpoints", "tree" and "mask"; all by default.
         """
-        return self._gate.read(draw, self._tensors.bindings.visibilities(), parts)
+        from kvcache.pictures.parts import draw
+
+        return self._gate.look(draw, self._books, self._tensors.bindings.visibilities(), parts)
 
     def check(self) -> None:
         """Audit every invariant, and raise `CorruptDataError` on a breach. O(the whole cache)."""
-        self._gate.read(audit.check)
+        self._gate.read(audit.check, self._books)
 
     def clear(self) -> None:
         """Drop all that is cached in memory. Live sequences keep their rows, but offer none."""
-        self._gate.change(Manager.clear)
+        self._gate.change(self._books.clear)
 
     def close(self) -> None:
         """Abort the open step, release every sequence, `flush`, and give the memory back."""
-        self._gate.change(Manager.close)
+        self._gate.change(self._books.close)
         self._tensors.close()
         if self._store:
             self._store.close()
 
     def __enter__(self) -> Self:
-        self._gate.read(Manager.require_open)
+        self._gate.read(self._books.require_open)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -251,9 +311,42 @@ class Cache:
         pools = (f"{pool.kind} {pool.used:,}/{pool.size:,}" for pool in self.stats().pools)
         return f"<Cache of {len(self.layers)} layers: {', '.join(pools)}>"
 
+    def _by_state(
+        self, call: str, given: object, what: str, check: Callable[[Any], _Value]
+    ) -> dict[SequenceState, _Value]:
+        """A mapping from this cache's sequences, with each value checked."""
+        if type(given) is not dict and not isinstance(given, Mapping):
+            raise InvalidInputError(f"{call} needs a mapping from sequences: {{seq: {what}}}")
+        checked = {}
+        for seq, value in given.items():
+            checked[checked_state(seq, self._gate)] = check(value)
+        return checked
+
+
+def _checked_count(count: object) -> int:
+    return inputs.integer("a count of tokens", count, 1)
+
+
+def _checked_slot(slot: object) -> int:
+    return inputs.integer("a slot", slot)
+
+
+def _checked_range(indices: object) -> range:
+    if not (isinstance(indices, range) and indices.step == 1 and 0 <= indices.start < indices.stop):
+        raise InvalidInputError(
+            f"a pass has a range(start, stop) of at least one index, not {reprlib.repr(indices)}"
+        )
+    return indices
+
 
 def _checked_prompt(
-    prompt: Any, salt: Any, adapter: Any, media: Any, positions: Any, bidirectional: Any
+    prompt: Any,
+    salt: Any,
+    adapter: Any,
+    media: Any,
+    positions: Any,
+    bidirectional: Any,
+    at_most: Any,
 ) -> Prompt:
     tokens = inputs.ids("the prompt's token ids", prompt)
     return Prompt(
@@ -265,4 +358,5 @@ def _checked_prompt(
             None if salt is None else inputs.label("salt", salt),
             None if adapter is None else inputs.label("adapter", adapter),
         ),
+        sys.maxsize if at_most is None else inputs.integer("reuse_at_most", at_most),
     )

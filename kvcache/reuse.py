@@ -17,6 +17,8 @@ class Reason(StrEnum):
     """More matched, but a window or chunk layer no longer had its rows there."""
     DISABLED = "disabled"
     """Prefix caching is off."""
+    LIMITED = "limited"
+    """More matched than `reuse_at_most` allows."""
 
 
 @dataclass(frozen=True)
@@ -51,5 +53,6 @@ class Reuse:
             f"To keep one, raise checkpoints, {remedy}.",
             Reason.WINDOW: f"{short}: the window had moved on from there. "
             f"To keep it, raise checkpoints or rewind, {remedy}.",
+            Reason.LIMITED: f"{short}: reuse_at_most allows no more.",
             Reason.DISABLED: "Reused nothing: prefix_caching is False.",
         }[self.reason]

@@ -7,11 +7,10 @@ from numpy.typing import ArrayLike
 
 from kvcache._util import inputs, memory
 from kvcache._util.arrays import Floats, Ints, Ints32, Mask
-from kvcache.core.external import ExternalStep
+from kvcache.core.batch import StepBatch
 from kvcache.core.gate import Gate
-from kvcache.core.manager import Manager
-from kvcache.core.plan import StepPlan
 from kvcache.core.settings import TensorMode
+from kvcache.core.tables import StepTables
 from kvcache.errors import InvalidInputError, UnsupportedError
 from kvcache.layers import value_dim
 from kvcache.sequence import Sequence, checked_state
@@ -31,29 +30,31 @@ class Step:
     Its tokens are the sequences' in the order of the mapping, with no padding.
     """
 
-    def __init__(self, gate: Gate, tensors: Tensors, plan: StepPlan) -> None:
-        self._gate, self._tensors, self._plan = gate, tensors, plan
-        # Who carries the plan out. With tensors=False, nobody does.
-        self._own = TensorStep(tensors, plan) if tensors.mode is TensorMode.OWN else None
-        self._external = ExternalStep(plan) if tensors.mode is TensorMode.EXTERNAL else None
+    def __init__(self, gate: Gate, tensors: Tensors, batch: StepBatch) -> None:
+        self._gate, self._tensors, self._batch = gate, tensors, batch
+        # Who carries the step out. With tensors=False, nobody does.
+        self._own = TensorStep(tensors, batch) if tensors.is_own else None
+        self._external = (
+            StepTables(batch, tensors.pools) if tensors.mode is TensorMode.EXTERNAL else None
+        )
 
     @property
     def tokens(self) -> Ints:
-        return self._plan.tokens
+        return self._batch.tokens
 
     @property
     def positions(self) -> Ints:
-        return self._plan.positions
+        return self._batch.positions
 
     def rows(self, seq: Sequence) -> slice:
         """The part of `tokens` that is a sequence's."""
-        return self._plan.queries[self._number(seq)]
+        return self._batch.queries[self._number(seq)]
 
     def prev_tokens(self, n: int) -> Ints:
         """[tokens, n], in which column `j` is the token at `position - n + j`, or -1."""
         n = inputs.integer("n", n, 0, inputs.MAX_ID)
         with memory.claim(32 * n * len(self.tokens), f"prev_tokens({n:,})", "ask for fewer"):
-            return self._while_open(self._plan.prev_tokens, n)
+            return self._while_open(self._batch.prev_tokens, n)
 
     # With the cache's own tensors
 
@@ -101,7 +102,7 @@ class Step:
         scale = spec.head_dim**-0.5 if scale is None else inputs.real("scale", scale)
         softcap = 0.0 if softcap is None else inputs.real("softcap", softcap, positive=True)
         out = attention(queries, scale, softcap, extra)
-        self._plan.require_open()  # if another thread has aborted it, the rows may have changed
+        self._batch.require_open()  # if another thread has aborted it, the rows may have changed
         if out is None:
             inputs.finite("q", queries)
             raise InvalidInputError(
@@ -145,25 +146,25 @@ class Step:
         """Make the tokens part of their sequences. An incomplete step aborts and raises."""
         try:
             if worker := self._own or self._external:
-                self._plan.require_open()
+                self._batch.require_open()
                 worker.require_complete()
-            self._gate.change(Manager.commit_step, self._plan)
+            self._gate.change(self._gate.manager.commit_step, self._batch)
         except BaseException:
             self.abort()
             raise
 
     def abort(self) -> None:
         """Leave every sequence as it was before the step. Harmless once the step has ended."""
-        if self._plan.is_open:
-            self._gate.change(Manager.abort_step, self._plan)
+        if self._batch.is_open:
+            self._gate.change(self._gate.manager.abort_step, self._batch)
 
     def __enter__(self) -> Self:
-        self._plan.require_open()
+        self._batch.require_open()
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         try:
-            if error is None and (self._plan.is_open or self._plan.interrupted):
+            if error is None and (self._batch.is_open or self._batch.was_interrupted):
                 self.commit()
         finally:
             self.abort()
@@ -175,28 +176,25 @@ class Step:
         self, function: Callable[[*_Arguments], _Result], *arguments: *_Arguments
     ) -> _Result:
         """Call a function inside the gate, where no other thread can end the step."""
-        return self._gate.read(_if_open, self._plan, function, arguments)
+        return self._gate.read(_if_open, self._batch, function, arguments)
 
     def _own_step(self, call: str) -> TensorStep:
-        self._plan.require_open()
+        self._batch.require_open()
         if not self._own:
             raise self._tensors.absent(call)
         return self._own
 
-    def _external_step(self, call: str) -> ExternalStep:
-        self._plan.require_open()
+    def _external_step(self, call: str) -> StepTables:
+        self._batch.require_open()
         if not self._external:
-            raise UnsupportedError(
-                f"{call} is for an engine with its own tensors, and this cache has "
-                f'tensors={self._tensors.mode.value}; make it with tensors="external"'
-            )
+            raise self._tensors.present(call)
         return self._external
 
     def _number(self, seq: Sequence) -> int:
         state = checked_state(seq, self._gate)
-        if state not in self._plan.members:
+        if state not in self._batch.new:
             raise InvalidInputError("the sequence is not in this step")
-        return self._plan.numbers[state]
+        return self._batch.numbers[state]
 
     def _shaped(self, name: str, values: ArrayLike, heads: int, dim: int) -> Floats:
         array = inputs.floats(name, values)
@@ -209,10 +207,9 @@ class Step:
 
 
 def _if_open(
-    _: Manager,
-    plan: StepPlan,
+    batch: StepBatch,
     function: Callable[[*_Arguments], _Result],
     arguments: tuple[*_Arguments],
 ) -> _Result:
-    plan.require_open()
+    batch.require_open()
     return function(*arguments)

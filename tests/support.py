@@ -42,7 +42,7 @@ MIXES = {
 
 def books(cache):
     """The cache's manager, for the few tests of what no public call shows."""
-    return cache._gate.read(lambda manager: manager)
+    return cache._gate.read(lambda: cache._books)
 
 
 def tokens(count, seed=0):

@@ -1,8 +1,10 @@
-"""Imports point only downward, the books know no tensors, and the public surface stays small."""
+"""Imports point only downward and make no circle, and the public surface stays small."""
 
 import ast
+import graphlib
 import importlib
 import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -22,7 +24,7 @@ LEVELS = [
     "step",
     "sequence",
     "storage pictures",
-    "tensors",
+    "tensors policy",
     "core",
     "prefix",
     "cells",
@@ -32,7 +34,7 @@ LEVELS = [
     "stats",
 ]
 DEPTH = {part: depth for depth, level in enumerate(LEVELS) for part in level.split()}
-BOOKS = ("core", "prefix", "cells")
+BOOKS = ("core", "prefix", "cells", "policy")
 
 
 def imports(*parts):
@@ -64,7 +66,8 @@ def test_imports_point_only_downward():
     ("parts", "unknown"),
     [
         (BOOKS, r"kvcache\.(tensors|storage)|numba|llvmlite|torch|safetensors"),
-        (["cells", "prefix"], r"kvcache\.layers"),
+        (["cells", "prefix", "policy"], r"kvcache\.layers"),
+        (["policy"], r"kvcache\.(cells|prefix\.(tree|checkpoints)|core\.(?!settings))"),
         (["tensors"], r"kvcache\.(prefix|core\.(manager|sequence_state|prefix_cache|resume))"),
         (["models"], r"kvcache\.(sequence|step|core\.(manager|sequence_state))"),
         (["hf", "engine", "conformance", "lessons"], r"kvcache\.(prefix|core\.(?!settings))"),
@@ -72,6 +75,32 @@ def test_imports_point_only_downward():
 )
 def test_a_part_knows_nothing_of_what_is_not_its_job(parts, unknown):
     assert [(path, name) for path, name in imports(*parts) if re.match(unknown, name)] == []
+
+
+def test_no_files_import_each_other_in_a_circle():
+    """Imports for types, and those inside functions, count too."""
+
+    def module_of(path):
+        return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
+
+    modules, needs = {module_of(path) for path in PACKAGE.rglob("*.py")}, {}
+    for path, name in imports():
+        parent = name.rpartition(".")[0]
+        candidates = (name, f"{name}.__init__", parent, f"{parent}.__init__")
+        if found := next((each for each in candidates if each in modules), None):
+            needs.setdefault(module_of(path), set()).add(found)
+    assert len(needs) > 100
+    graphlib.TopologicalSorter(needs).prepare()
+
+
+def test_importing_the_package_loads_none_of_the_tools():
+    code = "import sys, kvcache; print(*sys.modules); kvcache.plan, kvcache.hf, kvcache.Picture"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    parts = {name.split(".")[1] for name in loaded if name.startswith("kvcache.")}
+    tools = "cli conformance engine hf lessons models pictures replay servers spec storage"
+    assert "core" in parts
+    assert parts.isdisjoint(tools.split())
+    assert {"numba", "rich", "safetensors"}.isdisjoint(loaded)
 
 
 def test_each_module_in_the_root_has_a_public_class():

@@ -181,6 +181,6 @@ def test_closing_releases_everything():
 
 def test_check_finds_a_leaked_cell():
     cache = kv.Cache([FULL], 8)
-    books(cache).pools[0].refs.allocate(1)
+    books(cache).pools[0].allocate(1)
     with pytest.raises(kv.CorruptDataError, match="live owners"):
         cache.check()

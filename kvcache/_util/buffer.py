@@ -9,12 +9,11 @@ class Buffer:
     """The memory behind it stays within a constant factor of its contents."""
 
     __slots__ = ("_end", "_first", "_store")
-    _store: Ints  # the contents are `_store[_first:_end]`
-    _first: int
-    _end: int
 
     def __init__(self, values: Ints = NOTHING) -> None:
-        self._move(values, spare=len(values) // 8)
+        self._store, self._first, self._end = NOTHING, 0, 0  # it has `_store[_first:_end]`
+        if len(values):
+            self._move(values, spare=len(values) // 8)
 
     def __len__(self) -> int:
         return self._end - self._first
@@ -37,22 +36,27 @@ class Buffer:
             return [self._store.item(self._first + start)]
         return self._store[self._first + start : self._first + stop]
 
+    def append(self, value: int) -> None:
+        if self._end == len(self._store):
+            self._grow(1)
+        self._store[self._end] = value
+        self._end += 1
+
     def extend(self, values: IntList) -> None:
         count = len(values)
-        if self._end + count > len(self._store):
-            self._grow(count)
         if count == 1:
-            self._store[self._end] = values[0]
-        else:
+            self.append(values[0])
+        elif count:
+            if self._end + count > len(self._store):
+                self._grow(count)
             self._store[self._end : self._end + count] = values
-        self._end += count
+            self._end += count
 
-    def followed_by(self, values: IntList) -> Ints:
-        """A view of the contents and then `values`, which do not become part of the contents."""
-        if self._end + len(values) > len(self._store):
-            self._grow(len(values))
-        self._store[self._end : self._end + len(values)] = values
-        return self._store[self._first : self._end + len(values)]
+    def split(self, size: int) -> "Buffer":
+        """Keep the first `size` values, and return the rest."""
+        rest = Buffer(self.values[size:])
+        self.keep(0, size)
+        return rest
 
     def keep(self, start: int, stop: int) -> None:
         """Keep `values[start:stop]`."""

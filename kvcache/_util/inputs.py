@@ -97,17 +97,14 @@ def lengths(name: str, values: Any) -> list[int]:
 
 
 def step_tokens(values: Any) -> IntList:
-    """The tokens that a step adds to one sequence. The one token of a decode step is quick."""
+    """The tokens that a pass adds to one sequence. The one token of a decode step is quick."""
     if type(values) is np.ndarray and values.shape == (1,):
         values = values.tolist()
     if type(values) is list and len(values) == 1:
         token = values[0]
         if (type(token) is int or isinstance(token, np.integer)) and 0 <= token <= MAX_ID:
             return [int(token)]
-    tokens = ids("token ids", values)
-    if not len(tokens):
-        raise InvalidInputError("a sequence in a step needs at least one token; leave it out")
-    return tokens
+    return ids("token ids", values)
 
 
 def label(name: str, value: Any) -> Label:

@@ -1,46 +1,184 @@
-"""A pool of cells to use by itself, with parallel arrays as in llama.cpp's `llama_kv_cells`.
+"""One pool of cells, and who holds them: llama.cpp's `llama_kv_cells`, or vLLM's `BlockPool`.
 
-A `Cache` keeps no such arrays: it reads tokens and positions from each sequence's index.
+A *cell* is the place for one token. Cells are handed out and freed in *pages* of `page_size`
+neighbours. That size is 1, so that a page is just a cell, unless an engine asks for larger ones.
+
+A page is *used* while a live sequence holds it, *evictable* while only the prefix cache does, and
+*free* otherwise. So the room for a step is known before anything has been evicted.
 """
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import NoReturn
 
 import numpy as np
 
 from kvcache._util import inputs, memory
-from kvcache._util.arrays import Array, Ints, read_only
-from kvcache.cells.refs import BYTES_PER_PAGE, CellRefs
+from kvcache._util.arrays import Array, IntList, Ints, Mask, read_only
+from kvcache.cells.allocator import Allocator, FreeList, ZoneAllocator
+from kvcache.errors import UnsupportedError, audit
+
+BYTES_PER_PAGE = 9
 
 
 class CellArray:
-    """`size` cells, each with a token, a position and a count of the sequences that share it.
+    """Owns the free pages of `size` cells, and two reference counts for each page.
 
-    Sequences take and give up cells through a `PositionIndex`; any number may share one array.
-    The token and position of a free cell mean nothing.
+    `refs` counts the block tables that list the page. `cached` counts the prefix cache's references
+    to the cells in it. `used`, `free`, `evictable` and `available` are numbers of cells. The pages
+    or cells of one call are distinct.
     """
 
-    def __init__(self, size: int) -> None:
-        self.size = inputs.integer("size", size, 1)
-        with memory.claim(self.size * (BYTES_PER_PAGE + 16), f"an array of {self.size:,} cells"):
-            self.counts = CellRefs(self.size)
-            self._tokens = np.zeros(self.size, np.int64)
-            self._positions = np.zeros(self.size, np.int64)
-        self.tokens: Ints = read_only(self._tokens)
-        self.positions: Ints = read_only(self._positions)
-        self.refs: Array = read_only(self.counts.live)
-
-    @property
-    def used(self) -> int:
-        """How many cells some sequence holds."""
-        return self.counts.used
-
-    @property
-    def free(self) -> int:
-        """How many cells can be taken."""
-        return self.counts.free
-
-    def label(self, cells: Ints, tokens: Ints, positions: Ints) -> None:
-        """Record what new cells stand for. `PositionIndex.append` calls this."""
-        self._tokens[cells] = tokens
-        self._positions[cells] = positions
+    def __init__(self, size: int, page_size: int = 1, *, neighbours: bool = True) -> None:
+        """`neighbours` says whether it pays to give a sequence pages that lie side by side."""
+        self.size, self.page_size = inputs.integer("size", size, 1), page_size
+        self._used, pages = 0, self.size // page_size
+        with memory.claim(pages * BYTES_PER_PAGE, f"an array of {self.size:,} cells"):
+            self._live_counts, self._cached_counts = np.zeros((2, pages), np.int32)
+            self._allocator: Allocator = ZoneAllocator(pages) if neighbours else FreeList(pages)
+        self.refs, self.cached = read_only(self._live_counts), read_only(self._cached_counts)
+        self._live, self._cached = self._live_counts.data, self._cached_counts.data  # for one page
 
     def __repr__(self) -> str:
         return f"<CellArray: {self.used:,} of {self.size:,} cells used>"
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError("cells cannot be copied or pickled; fork() an index to share them")
+
+    @property
+    def used(self) -> int:
+        return self._used
+
+    @property
+    def free(self) -> int:
+        return self._allocator.free * self.page_size
+
+    @property
+    def evictable(self) -> int:
+        return self.size - self._used - self.free
+
+    @property
+    def available(self) -> int:
+        """What a live sequence could get, if everything cached were evicted."""
+        return self.size - self._used
+
+    @property
+    def tokens(self) -> Ints:
+        """The token that each cell was last labelled with. That of a free cell means nothing."""
+        return read_only(self._labels[0])
+
+    @property
+    def positions(self) -> Ints:
+        return read_only(self._labels[1])
+
+    def label(self, cells: IntList, tokens: Ints, positions: Ints) -> None:
+        self._labels[:, cells] = tokens, positions
+
+    def in_use(self, cells: Ints) -> Mask:
+        """For each cell, whether a live sequence holds its page."""
+        held: Mask = self.refs[cells if self.page_size == 1 else cells // self.page_size] > 0
+        return held
+
+    def idle_at_end(self, cells: IntList) -> int:
+        """How many of the last cells are in pages that no live sequence holds."""
+        if len(cells) == 1:
+            return 0 if self._live[cells[0] // self.page_size] else 1
+        busy = self.in_use(np.asarray(cells, np.int64)).nonzero()[0]
+        return len(cells) - 1 - busy.item(-1) if len(busy) else len(cells)
+
+    # For live sequences, which hold pages
+
+    def allocate(self, count: int, after: int = -1) -> IntList:
+        """Take `count` free pages, each with one live reference, if possible next to `after`."""
+        pages = self._allocator.take(count, after)
+        if count == 1:
+            self._live[pages[0]] = 1
+        else:
+            self._live_counts[pages] = 1
+        self._used += count * self.page_size
+        return pages
+
+    def retain(self, pages: Ints) -> None:
+        """Add a live reference to pages that are not free."""
+        if len(pages):
+            counts = self._live_counts[pages]
+            self._used += (len(pages) - int(np.count_nonzero(counts))) * self.page_size
+            self._live_counts[pages] = counts + 1
+
+    def release(self, pages: IntList) -> None:
+        """Undo `allocate` or `retain`."""
+        if len(pages) == 1:
+            page = int(pages[0])
+            self._live[page] = count = self._live[page] - 1
+            if not count:
+                self._used -= self.page_size
+                if not self._cached[page]:
+                    self._allocator.give_back([page])
+        elif len(pages):
+            self._live_counts[pages] = counts = self._live_counts[pages] - 1
+            idle = np.asarray(pages)[counts == 0]
+            self._used -= len(idle) * self.page_size
+            self._allocator.give_back(idle[self.cached[idle] == 0])
+
+    # For the prefix cache, which holds single cells, so that reuse is to the token
+
+    def cache(self, cells: IntList) -> None:
+        """Add a cached reference to cells that are not free."""
+        if len(cells) == 1:
+            self._cached[cells[0] // self.page_size] += 1
+        else:
+            pages, counts = self._by_page(np.asarray(cells, np.int64))
+            self._cached_counts[pages] += counts
+
+    def uncache(self, cells: IntList) -> None:
+        """Undo `cache`."""
+        if len(cells) == 1:
+            self._uncache_page(int(cells[0]) // self.page_size, 1)
+        elif 1 < len(cells) <= self.page_size:  # an eviction for one page, which NumPy would slow
+            pages = (np.asarray(cells) // self.page_size).tolist()
+            for page in dict.fromkeys(pages):
+                self._uncache_page(page, pages.count(page))
+        else:
+            pages, counts = self._by_page(np.asarray(cells, np.int64))
+            self._cached_counts[pages] = left = self.cached[pages] - counts
+            self._allocator.give_back(pages[(left | self.refs[pages]) == 0])
+
+    def rebuild(self, live_pages: Iterable[IntList]) -> None:
+        """Make the counts again from the list that each live holder has. Nothing stays cached."""
+        self._live_counts[:] = self._cached_counts[:] = 0
+        for pages in live_pages:
+            self._live_counts[np.asarray(pages, np.int64)] += 1
+        self._used = int(np.count_nonzero(self.refs)) * self.page_size
+        self._allocator.rebuild(self.refs > 0)
+
+    def check(self, live_pages: Iterable[IntList], cached_cells: Iterable[Ints]) -> None:
+        """Audit the counts against the list that each holder has."""
+        cached_pages = (cells // self.page_size for cells in cached_cells)
+        for counts, lists, name in (
+            (self.refs, live_pages, "live"),
+            (self.cached, cached_pages, "cached"),
+        ):
+            expected = np.zeros_like(counts)
+            for pages in lists:
+                np.add.at(expected, np.asarray(pages, np.int64), np.int32(1))
+            audit(np.array_equal(counts, expected), f"each page's count of {name} owners is right")
+        used = np.count_nonzero(self.refs) * self.page_size
+        audit(self._used == used, "the count of used cells is right")
+        self._allocator.check((self.refs | self.cached) != 0)
+
+    @cached_property
+    def _labels(self) -> Array:
+        """Made on first use. A `Cache` labels nothing, since each index has the same facts."""
+        return np.zeros((2, self.size), np.int64)
+
+    def _uncache_page(self, page: int, cells: int) -> None:
+        self._cached[page] = count = self._cached[page] - cells
+        if not count and not self._live[page]:
+            self._allocator.give_back([page])
+
+    def _by_page(self, cells: Ints) -> tuple[Ints, Ints | int]:
+        """The distinct pages, and how many of the cells lie in each."""
+        if self.page_size == 1:
+            return cells, 1
+        pages, counts = np.unique(cells // self.page_size, return_counts=True)
+        return pages, counts

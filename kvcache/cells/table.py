@@ -10,7 +10,7 @@ import numpy as np
 
 from kvcache._util.arrays import NOTHING, IntList, Ints
 from kvcache._util.buffer import Buffer
-from kvcache.cells.refs import CellRefs
+from kvcache.cells.array import CellArray
 
 
 class Span(NamedTuple):
@@ -32,117 +32,154 @@ class Span(NamedTuple):
         return Span(self.start, self.cells.copy())
 
 
-class CellTable:
-    """Owns one live reference to each page that has one of the tokens `start .. stop - 1`.
+class PendingCopy(NamedTuple):
+    """The `page` that will take the place of a table's page with this `number`."""
 
-    Of the tables that share a last page which is partly filled, at most one `owns_last_page` and
-    may go on writing in it. That is the table which wrote the page's last token.
+    number: int
+    page: int
+
+
+class BlockTable:
+    """Owns one live reference to each page that has a cell for the tokens `start .. stop - 1`.
+
+    It does not know which of those cells have rows yet: the sequence does.
+
+    Of the tables that share a partly filled page, at most one `is_writer` and may go on in it. Any
+    other first gets a `copy` of the page. The table keeps the original until the copy is confirmed,
+    so that nobody reuses a copy that the engine has not made yet.
     """
 
-    __slots__ = ("_pages", "owns_last_page", "refs", "start", "stop")
+    __slots__ = ("_pages", "array", "copy", "is_writer", "start", "stop")
 
-    def __init__(self, refs: CellRefs, span: Span = Span(0, NOTHING)) -> None:  # noqa: B008
+    def __init__(self, array: CellArray, span: Span = Span(0, NOTHING)) -> None:  # noqa: B008
         """Share the cells of `span`, which must not be free."""
-        self.refs, self.start, self.stop = refs, span.start, span.stop
-        self.owns_last_page = False
-        pages, size = span.cells, refs.page_size
+        self.array, self.start, self.is_writer = array, span.start, False
+        self.copy: PendingCopy | None = None
+        pages, size = span.cells, array.page_size
         if size > 1 and len(pages):
             # A cached prefix may change pages in the middle of one, where a sequence once copied
             # that page. The copy has all the earlier rows too, so go by each page's last token.
-            lasts = np.arange(self.start // size * size + size - 1, self.stop + size - 1, size)
-            pages = span.cells[np.minimum(lasts, self.stop - 1) - self.start] // size
+            lasts = np.arange(span.start // size * size + size - 1, span.stop + size - 1, size)
+            pages = span.cells[np.minimum(lasts, span.stop - 1) - span.start] // size
         self._pages = Buffer(pages)
-        refs.retain(pages)
+        self.stop = (span.start // size + len(pages)) * size
+        array.retain(pages)
 
     @property
     def pages(self) -> Ints:
         """A view, good until the next change. With pages of one cell, these are the cells."""
         return self._pages.values
 
-    def pages_with(self, new: IntList) -> Ints:
-        """`pages` and then a step's `new` ones, without copying the old. Good until it ends."""
-        return self._pages.followed_by(new)
+    def pages_to_write(self) -> Ints:
+        """`pages`, with any copy in the place of its original."""
+        if not self.copy:
+            return self._pages.values
+        pages = self._pages.values.copy()
+        pages[self.copy.number - self.start // self.array.page_size] = self.copy.page
+        return pages
 
-    def last_page(self) -> int:
-        """-1 if the table is empty."""
-        return self._pages.last()
+    def page_of(self, index: int) -> int:
+        """The page that has a token's cell, or -1 if the table has not."""
+        size = self.array.page_size
+        at = index // size - self.start // size
+        return self._pages.at(at) if 0 <= at < len(self._pages) else -1
 
     def cells(self, start: int, stop: int) -> IntList:
         """The cells of the tokens `start .. stop - 1`, which must be in the table."""
-        size = self.refs.page_size
+        size = self.array.page_size
         if size == 1:
             return self._pages.between(start - self.start, stop - self.start)
-        if start == stop - 1 == self.stop - 1:
-            return [self._pages.last() * size + start % size]
+        if start == stop - 1:
+            return [self.page_of(start) * size + start % size]
         indices = np.arange(start, stop)
         cells: Ints = self.pages[indices // size - self.start // size] * size + indices % size
         return cells
 
     def between(self, start: int, stop: int) -> Span:
         """As `Span.between`."""
-        start = max(start, self.start)
-        stop = max(min(stop, self.stop), start)
-        return Span(start, np.asarray(self.cells(start, stop), np.int64))
+        start, stop = max(start, self.start), min(stop, self.stop)
+        return Span(start, np.asarray(self.cells(start, stop)) if start < stop else NOTHING)
 
-    def span(self) -> Span:
-        return self.between(self.start, self.stop)
+    def fork(self, stop: int) -> "BlockTable":
+        """A second table with the same cells for the tokens before index `stop`."""
+        return BlockTable(self.array, self.between(0, stop))
 
-    def fork(self) -> "CellTable":
-        """A second table with the same pages."""
-        return CellTable(self.refs, self.span())
+    # Growing
 
-    def pages_needed(self, count: int) -> int:
-        """The pages that `count` more tokens take, beyond the room in the last page."""
-        size = self.refs.page_size
-        return -(-(self.stop + count) // size) - self.start // size - len(self._pages)
+    def pages_needed(self, stop: int) -> int:
+        """The new pages that the tokens before index `stop` take."""
+        return -((self.stop - stop) // self.array.page_size) if stop > self.stop else 0
 
-    def extend(self, count: int, pages: IntList) -> None:
-        """Add `count` tokens, whose newly allocated `pages` now belong to the table.
+    def shared_page(self, length: int) -> int:
+        """The page that token `length` would go in, if others may have rows there; or -1."""
+        if self.is_writer or not length % self.array.page_size:
+            return -1
+        page = self.page_of(length)
+        return page if page >= 0 and (self.array.refs[page] > 1 or self.array.cached[page]) else -1
 
-        If there is one page more than is needed, the first is a copy of the last page so far.
-        """
-        if self.refs.page_size > 1 and len(pages) > self.pages_needed(count):
-            self.refs.release([self._pages.last()])
-            self._pages.keep(0, len(self._pages) - 1)
-        if len(pages):
-            self._pages.extend(pages)
-        self.stop += count
-        self.owns_last_page = True
+    def grow(self, stop: int) -> None:
+        """Allocate pages up to token `stop`. Any `shared_page` must have been dealt with."""
+        self.is_writer = True
+        if count := self.pages_needed(stop):
+            self._pages.extend(self.array.allocate(count, self._pages.last()))
+            self.stop += count * self.array.page_size
 
-    def grow(self, count: int) -> Ints:
-        """Allocate cells for `count` more tokens, and return them. For pages of one cell."""
-        cells = self.refs.allocate(count, self.last_page())
-        self.extend(count, cells)
-        return np.asarray(cells, np.int64)
+    def start_copy(self, length: int) -> Ints:
+        """Allocate a copy of token `length`'s page. Return the (from, to) cells of its rows."""
+        size = self.array.page_size
+        self.copy = PendingCopy(length // size, int(self.array.allocate(1)[0]))
+        cells = self.between(length // size * size, length).cells
+        return np.column_stack([cells, self.copy.page * size + cells % size])
 
-    def replace(self, stop: int, cell: IntList) -> None:
-        """Hold only a newly allocated cell, for the token `stop - 1`, as a recurrent state does."""
-        self.drop_before(self.stop)
-        self._pages.extend(cell)
-        self.start, self.stop = stop - 1, stop
+    def confirm_copy(self) -> None:
+        """The engine has made the copy, so the original can go."""
+        if self.copy:
+            self.array.release([self.page_of(self.copy.number * self.array.page_size)])
+            self._pages.values[:] = self.pages_to_write()
+            self.copy = None
+
+    def cancel_copy(self) -> None:
+        if self.copy:
+            self.array.release([self.copy.page])
+            self.copy, self.is_writer = None, False
+
+    def replace(self, index: int, cell: int) -> None:
+        """Hold just this cell, whose reference passes to the table, as a recurrent state does."""
+        self.array.release(self._pages.values)
+        self._pages.keep(0, 0)
+        self._pages.append(cell)
+        self.start, self.stop = index, index + 1
+
+    # Shrinking
 
     def drop_before(self, start: int) -> None:
         """Give up the tokens before index `start`, as a window does. O(tokens given up)."""
-        size, count = self.refs.page_size, len(self._pages)
-        gone = start // size - self.start // size if start < self.stop else count
-        if gone:
-            self.refs.release(self._pages.between(0, gone))
-            self._pages.keep(gone, count)
+        size = self.array.page_size
+        if gone := start // size - self.start // size:
+            self.array.release(self._pages.between(0, gone))
+            self._pages.keep(gone, len(self._pages))
         self.start = start
 
-    def truncate(self, stop: int) -> None:
-        """Give up the tokens from index `stop` on. O(tokens given up)."""
-        if stop < self.stop:
-            size = self.refs.page_size
-            kept = -(-stop // size) - self.start // size if stop > self.start else 0
-            self.refs.release(self.pages[kept:])
+    def shrink(self, stop: int) -> None:
+        """Give up the pages that have no token before index `stop`. O(pages given up)."""
+        size = self.array.page_size
+        kept = -(-stop // size) - self.start // size if stop > self.start else 0
+        if kept < len(self._pages):
+            self.array.release(self._pages.between(kept, len(self._pages)))
             self._pages.keep(0, kept)
-            self.start, self.stop, self.owns_last_page = min(self.start, stop), stop, False
+        self.start = min(self.start, stop)
+        self.stop = (self.start // size + len(self._pages)) * size
+
+    def truncate(self, stop: int) -> None:
+        """`shrink`, where the tokens that go had rows, which others may go on using."""
+        self.cancel_copy()
+        self.shrink(stop)
+        self.is_writer = False
 
     def remove(self, start: int, stop: int) -> None:
         """Give up the tokens `start .. stop - 1`, and renumber the rest. For pages of one cell."""
         low, high = (min(max(at, self.start), self.stop) - self.start for at in (start, stop))
-        self.refs.release(self.pages[low:high])
+        self.array.release(self.pages[low:high])
         self._pages.delete(low, high)
         self.start, self.stop = (after_removal(at, start, stop) for at in (self.start, self.stop))
 

@@ -9,7 +9,7 @@ from typing import Any
 import kvcache as kv
 from kvcache._util.memory import describe
 from kvcache.cli import options, output, plots
-from kvcache.prefix.eviction import POLICIES
+from kvcache.core.settings import EVICTIONS
 from kvcache.replay import trace as traces
 from kvcache.replay.runs import OPTIMAL, Replay
 
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--eviction",
-        choices=[*POLICIES, OPTIMAL],
+        choices=[*EVICTIONS, OPTIMAL],
         type=str.lower,
         action="append",
         help="may be repeated; optimal knows the future (default: lru)",

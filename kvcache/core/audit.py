@@ -2,13 +2,11 @@
 
 import numpy as np
 
-from kvcache._util.arrays import NOTHING, IntList, Ints
+from kvcache._util.arrays import NOTHING, Ints
 from kvcache.core.manager import Manager
 from kvcache.core.pools import Pool
-from kvcache.core.resume import ResumeSource
-from kvcache.core.sequence_state import SequenceState
+from kvcache.core.sequence_state import IDLE, SequenceState, Status
 from kvcache.errors import audit
-from kvcache.stats import PoolKind
 
 
 def check(manager: Manager) -> None:
@@ -27,55 +25,76 @@ def check(manager: Manager) -> None:
     for sequence in manager.live:
         _check_sequence(manager, sequence)
     for pool in manager.pools:
-        refs = pool.refs
-        tables = [table for sequence in manager.live for table in sequence.tables_in(refs)]
-        if refs is tree.refs:
-            cached = [in_tree]
-        else:
-            cached = [checkpoint.spans[refs].cells for checkpoint in checkpoints.kept]
-        live: list[IntList] = [table.pages for table in tables]
-        refs.check(live + (manager.plan.parts[pool].new_pages if manager.plan else []), cached)
-        owned = [t.last_page() for t in tables if t.owns_last_page and t.stop % refs.page_size]
-        owned = [page for page in owned if page >= 0]
-        audit(len(set(owned)) == len(owned), "one sequence at most may write in a page")
+        cached = (
+            [in_tree] if pool is tree.array else [c.spans[pool].cells for c in checkpoints.kept]
+        )
+        pool.check([pages for each in manager.live for pages in each.pages_in(pool)], cached)
+        if not pool.is_state:
+            _check_writers(manager, pool)
         _check_holders_agree(manager, pool)
 
 
 def _check_sequence(manager: Manager, sequence: SequenceState) -> None:
-    index, length = sequence.index, sequence.length
+    index, length, step = sequence.index, sequence.length, manager.step
     index.check()
-    stepping = manager.plan.members.get(sequence, 0) if manager.plan else 0
-    audit(len(index) == max(length + stepping, sequence.prompt_length), "no token is left over")
-    for pool in manager.pools:
-        table = index.tables[pool.refs]
-        audit(table.stop == length, "a table ends with its sequence")
-        if pool.kind is PoolKind.RECURRENT:
-            audit(len(table.pages) == min(length, 1), "a sequence has one state")
-    own = sequence.search([ResumeSource(length, index.tables)], follows_prompt=True)
-    audit(not own.lacking(manager.pools, length), "a live sequence can go on")
+    audit(len(index) == max(length, sequence.prompt_length), "no token is left over")
+    is_stepping = step is not None and sequence in step.new
+    audit(sequence.status is (Status.STEPPING if is_stepping else IDLE), "a step knows its members")
+    rows = [pool for pool in manager.pools if not pool.is_state]
+    for pool in rows:
+        table, stop = index.tables[pool], sequence.reserved_to
+        spare = table.stop - stop if table.start < stop else 0
+        audit(0 <= spare < pool.page_size, "a table has just the committed and reserved pages")
+        audit(sequence.writable_to <= table.stop, "a sequence writes only in its pages")
+        audit(table.is_writer or sequence.writable_to < 0, "only a page's writer reserves in it")
+        audit(sequence.has_copies or not table.copy, "copies are known")
+    if pool_of_states := manager.prefixes.state:
+        table = index.tables[pool_of_states]
+        audit(len(table.pages) <= 1 and table.stop <= length, "a state is of committed tokens")
+        audit((pool_of_states.refs[list(sequence.slots)] == 1).all(), "reserved slots are private")
+        audit(not pool_of_states.cached[list(sequence.slots)].any(), "no reserved slot is cached")
+    own = sequence.search(sequence.sources(length)[:1], follows_prompt=True)
+    audit(not own.lacking(rows, length), "a live sequence can go on")
     audit(not sequence.bidirectional.around(length), "no sequence ends inside a span")
     if pin := sequence.pin:
         audit(pin.length <= length, "a pin is within its sequence")
         search = manager.rewind_search(sequence, pin.length)
         audit(not search.lacking(manager.pools, pin.length), "a pinned length can be resumed")
     tree, published = manager.prefixes.tree, sequence.cursor.length
-    audit(
-        published <= (length if sequence.private_from is None else sequence.private_from),
-        "edits are private",
-    )
+    audit(published <= length <= sequence.reserved_to, "published ≤ committed ≤ reserved")
+    private = sequence.private_from
+    audit(private is None or published <= private, "private rows are not published")
     found = tree.match(sequence.chain, published, tree.start())
     audit(found.find() == sequence.cursor.find(), "a sequence's cursor is at its own prefix")
+
+
+def _check_writers(manager: Manager, pool: Pool) -> None:
+    """No cell that a sequence may write is another's to write, has a committed row or is cached."""
+    size, writable, committed = pool.page_size, [NOTHING], [NOTHING]
+    for sequence in manager.live:
+        table = sequence.index.tables[pool]
+        if table.is_writer and (indices := np.arange(sequence.length, table.stop)).size:
+            pages = table.pages_to_write()[indices // size - table.start // size]
+            writable.append(pages * size + indices % size)
+        committed += [each.between(0, held).cells for held, each in sequence.tables_in(pool)]
+    if pool is manager.prefixes.full:
+        committed += [node.cells.values for node in manager.prefixes.tree.root.subtree()]
+    else:
+        committed += [each.spans[pool].cells for each in manager.prefixes.checkpoints.kept]
+    cells = np.concatenate(writable)
+    audit(len(np.unique(cells)) == len(cells), "one sequence at most may write in a cell")
+    audit(not np.isin(cells, np.concatenate(committed)).any(), "nothing shared is written")
 
 
 def _check_holders_agree(manager: Manager, pool: Pool) -> None:
     """All who hold a cell take it for the same token, and live ones for the same position."""
     cells, tokens, positions = [NOTHING], [NOTHING], [NOTHING]
     for sequence in manager.live:
-        index = sequence.index
-        for table in sequence.tables_in(pool.refs):
-            cells.append(table.span().cells)
-            tokens.append(index.tokens.values[table.start : table.stop])
-            positions.append(sequence.key_positions(table.start, table.stop))
+        for length, table in sequence.tables_in(pool):
+            span = table.between(0, length)
+            cells.append(span.cells)
+            tokens.append(sequence.index.tokens.values[span.start : span.stop])
+            positions.append(sequence.key_positions(span.start, span.stop))
     audit(_one_each(cells, positions), "cells have their positions")
     if pool is manager.prefixes.full:
         for node in manager.prefixes.tree.root.subtree():

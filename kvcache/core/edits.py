@@ -9,14 +9,13 @@ import numpy as np
 
 from kvcache._util.arrays import Ints
 from kvcache._util.inputs import MAX_ID
-from kvcache.cells.index import PositionRuns
+from kvcache.cells.positions import Positions
 from kvcache.cells.table import after_removal
 from kvcache.core.manager import Manager
 from kvcache.core.resume import what_is_missing
 from kvcache.core.sequence_state import SequenceState
 from kvcache.errors import InvalidInputError, RewindError, UnsupportedError
 from kvcache.layers import Layer, attention_layers, rotated_dims, value_dim
-from kvcache.stats import PoolKind
 
 
 def remove(manager: Manager, sequence: SequenceState, start: int, stop: int | None) -> None:
@@ -29,8 +28,8 @@ def remove(manager: Manager, sequence: SequenceState, start: int, stop: int | No
         sequence.make_private(low)
         return
     old = sequence.index.positions
-    positions = old.before(low)
-    positions.extend_from(old, high, old.stop)
+    positions = old.copy()
+    positions.splice(low, old, high)
     _require_rows(manager, sequence, positions, low, high)
     manager.prefixes.move_cursor(sequence, sequence.cursor, low)
     sequence.remove(low, high, positions)
@@ -48,11 +47,11 @@ def shift(
     low, high = _indices(manager, sequence, start, stop)
     if low < high and delta:
         old = sequence.index.positions
-        _require_order(old, low, high, old.at(low) + delta, old.at(high - 1) + delta)
+        _require_order(sequence, low, high, old.at(low) + delta, old.at(high - 1) + delta)
         _require_rope(layers)
-        positions = old.before(low)
-        positions.extend_from(old, low, high, delta)
-        _move(manager, sequence, positions, np.array([low]), np.array([delta]))
+        positions = old.copy()
+        positions.splice(low, old, low, delta)
+        _move(manager, sequence, positions, np.array([low, high]), np.array([delta, 0]))
 
 
 def divide(
@@ -68,35 +67,40 @@ def divide(
     old = sequence.index.positions
     low = max(low, old.search(1))  # position 0 stays as it is
     if low < high and divisor > 1:
-        _require_order(old, low, high, old.at(low) // divisor, old.at(high - 1) // divisor)
+        _require_order(sequence, low, high, old.at(low) // divisor, old.at(high - 1) // divisor)
         _require_rope(layers)
-        positions, before = old.before(low), old.between(low, high)
-        positions.extend(before // divisor)
-        _move(manager, sequence, positions, np.arange(low, high), before // divisor - before)
+        positions, before = old.copy(), old.between(low, high)
+        positions.set_from(low, before // divisor)
+        deltas = np.append(before // divisor - before, 0)
+        _move(manager, sequence, positions, np.arange(low, high + 1), deltas)
 
 
 def _move(
-    manager: Manager, sequence: SequenceState, positions: PositionRuns, starts: Ints, deltas: Ints
+    manager: Manager, sequence: SequenceState, positions: Positions, starts: Ints, deltas: Ints
 ) -> None:
-    """The tokens from each of `starts` on move by its delta. `positions` ends with the last one."""
-    old, first, stop = sequence.index.positions, starts.item(0), positions.stop
-    positions.extend_from(old, stop, old.stop)
+    """The tokens from each of `starts` on move by its delta, which for the last is 0.
+
+    `positions` are right up to that last one.
+    """
+    first, stop = starts.item(0), starts.item(-1)
+    positions.splice(stop, sequence.index.positions, stop)
+    positions.truncate(sequence.length)
     _require_rows(manager, sequence, positions, first, first)
     manager.prefixes.move_cursor(sequence, sequence.cursor, first)
-    sequence.move(np.append(starts, stop), np.append(deltas, 0), positions)
+    sequence.move(starts, deltas, positions)
 
 
 def _indices(
     manager: Manager, sequence: SequenceState, start: int, stop: int | None
 ) -> tuple[int, int]:
     """The indices of the tokens in a range of positions, if the sequence can be edited at all."""
-    manager.require_idle(sequence)
+    sequence.require_idle()
     if manager.settings.page_size > 1:
         raise UnsupportedError(
             "removing tokens would leave a hole in a page; use page_size=1, or truncate and step "
             "the rest again"
         )
-    if any(pool.kind is PoolKind.RECURRENT for pool in manager.pools):
+    if manager.prefixes.state:
         raise UnsupportedError(
             "positions cannot be edited in a model with a recurrent layer, whose state has taken "
             "in every token; truncate to a checkpoint and step again instead"
@@ -106,19 +110,26 @@ def _indices(
             f"{sequence.prompt_left:,} tokens of the prompt remain; step them, or call "
             "truncate(len(seq)) to forget them, before editing positions"
         )
-    runs = sequence.index.positions
-    return runs.search(start), sequence.length if stop is None else runs.search(stop)
+    if sequence.reserved_to > sequence.length:
+        raise InvalidInputError(
+            "the sequence has reserved cells; commit them, or call truncate(len(seq)) to give "
+            "them back, before editing positions"
+        )
+    manager.prefixes.publish(sequence)
+    search, length = sequence.index.positions.search, sequence.length
+    return min(search(start), length), length if stop is None else min(search(stop), length)
 
 
-def _require_order(old: PositionRuns, low: int, high: int, first: int, last: int) -> None:
+def _require_order(sequence: SequenceState, low: int, high: int, first: int, last: int) -> None:
     """The tokens `low .. high - 1` are to have positions from `first` to `last`."""
     for position in (first, last):
         if not 0 <= position <= MAX_ID:
             raise InvalidInputError(
                 f"the edit would move a token to position {position:,}, outside 0 to {MAX_ID:,}"
             )
+    old = sequence.index.positions
     below = old.at(low - 1) if low else first
-    above = old.at(high) if high < old.stop else last
+    above = old.at(high) if high < sequence.length else last
     for before, after in ((below, first), (last, above)):
         if before > after:
             raise InvalidInputError(
@@ -142,7 +153,7 @@ def _require_rope(layers: tuple[Layer, ...]) -> None:
 
 
 def _require_rows(
-    manager: Manager, sequence: SequenceState, runs: PositionRuns, low: int, high: int
+    manager: Manager, sequence: SequenceState, runs: Positions, low: int, high: int
 ) -> None:
     """An edit may bring evicted tokens back into view, of the next token or of the pinned one.
 
@@ -153,11 +164,11 @@ def _require_rows(
         ends[" at the pinned checkpoint"] = sequence.pin
     for where, (length, tables) in ends.items():
         length = after_removal(length, low, high)
-        position = runs.at(length - 1) + 1 if length else 0
+        position = runs.after(length)
         lacking = [
             pool
             for pool in manager.pools
-            if (table := tables.get(pool.refs))
+            if (table := tables.get(pool))
             and pool.visibility.first(runs, length, position)
             < after_removal(table.start, low, high)
         ]

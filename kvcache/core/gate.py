@@ -9,37 +9,35 @@ The gate gives three guarantees, so that no operation has to think about them:
 """
 
 import os
+import sys
 import threading
 import warnings
 import weakref
 from collections.abc import Callable
-from functools import partial
 from typing import Any, TypeVar, TypeVarTuple
 
+from kvcache.core.batch import StepBatch
 from kvcache.core.manager import Manager
-from kvcache.core.plan import StepPlan
 from kvcache.core.recovery import recover
-from kvcache.core.sequence_state import SequenceState
+from kvcache.core.sequence_state import IDLE, SequenceState
 from kvcache.errors import InvalidInputError, KVCacheError
 
 _Arguments = TypeVarTuple("_Arguments")
 _Result = TypeVar("_Result")
-_Made = TypeVar("_Made", SequenceState, StepPlan)
+_Made = TypeVar("_Made", SequenceState, StepBatch)
 
 
 class Gate:
-    """Owns the manager and its lock. An *operation* is a function that takes the manager first."""
+    """Owns the lock on the `manager`. An *operation* is a function that reads or changes it."""
 
     def __init__(self, manager: Manager) -> None:
-        self._manager = manager
+        self.manager = manager
         self._lock: Any = threading.RLock()
         self._unfinished: tuple[object, ...] | None = None  # the arguments of a change under way
-        self._dropped: list[SequenceState | StepPlan] = []  # lost their handles before they ended
+        self._dropped: list[SequenceState | StepBatch] = []  # lost their handles before they ended
         _GATES.add(self)
 
-    def read(
-        self, operation: Callable[[Manager, *_Arguments], _Result], *arguments: *_Arguments
-    ) -> _Result:
+    def read(self, operation: Callable[[*_Arguments], _Result], *arguments: *_Arguments) -> _Result:
         """Run an operation that leaves the books as they are."""
         lock = self._lock
         if lock._is_owned():
@@ -47,81 +45,92 @@ class Gate:
                 "the cache was called from inside one of its own calls, as a signal handler or a "
                 "finaliser may do; set a flag there, and make the call afterwards"
             )
+        if sys.is_finalizing():  # all other threads have stopped for good, maybe holding the lock
+            lock = self._lock = threading.RLock()
         try:
             with lock:
                 if self._unfinished is not None:
-                    recover(self._manager, self._unfinished)
+                    recover(self.manager, self._unfinished)
                     self._unfinished = None
-                return operation(self._manager, *arguments)
+                return operation(*arguments)
         except BaseException:
             if lock._is_owned():  # the exception came just as the `with` was ending
                 lock.release()
             raise
 
     def change(
-        self, operation: Callable[[Manager, *_Arguments], _Result], *arguments: *_Arguments
+        self, operation: Callable[[*_Arguments], _Result], *arguments: *_Arguments
     ) -> _Result:
-        """Run an operation that raises a `KVCacheError` only before it has changed anything."""
-        result: _Result = self.read(self._change, None, operation, arguments)
+        """Run an operation that raises a `KVCacheError` only while the books are whole."""
+        result: _Result = self.read(self._change, operation, arguments)
         return result
 
-    def hand_out(
+    def look(self, operation: Callable[[*_Arguments], _Result], *arguments: *_Arguments) -> _Result:
+        """`read`, once all that is committed has been published."""
+        result: _Result = self.read(self._after_publishing, operation, arguments)
+        return result
+
+    def create_handle(
         self,
         wrap: Callable[[_Made], _Result],
-        operation: Callable[[Manager, *_Arguments], _Made],
+        operation: Callable[[*_Arguments], _Made],
         *arguments: *_Arguments,
     ) -> _Result:
         """`change`, for an operation that makes a sequence or a step. `wrap` gives its handle."""
-        result: _Result = self.read(self._change, wrap, operation, arguments)
-        return result
+
+        def create(*_: object) -> _Result:
+            handle = wrap(made := operation(*arguments))
+            made.hand_to(handle, self._dropped.append)
+            return handle
+
+        return self.change(create, *arguments)
+
+    def abandon(self, sequence: SequenceState) -> None:
+        """End a sequence whose caller may have missed the result of a change."""
+        self.read(setattr, self, "_unfinished", (sequence,))
 
     def after_fork(self) -> None:
         """In a new process, where only the thread that forked it exists."""
         self._lock = threading.RLock()
-        if (plan := self._manager.plan) and plan.thread != threading.get_ident():
-            self._dropped.append(plan)
+        if (step := self.manager.step) and step.thread != threading.get_ident():
+            self._dropped.append(step)
 
-    def _change(self, manager: Manager, wrap: Any, operation: Any, arguments: Any) -> Any:
+    def _change(self, operation: Any, arguments: Any) -> Any:
         if self._dropped:
-            self._end_dropped(manager)
-        return self._apply(manager, wrap, operation, arguments)
-
-    def _apply(self, manager: Manager, wrap: Any, operation: Any, arguments: Any) -> Any:
+            self._end_dropped()
         self._unfinished = arguments
         try:
-            result = operation(manager, *arguments)
+            result = operation(*arguments)
         except KVCacheError:
             self._unfinished = None
             raise
-        if wrap:
-            self._unfinished = (*arguments, result)
-            made, result = result, wrap(result)
-            made.handle = weakref.ref(result, partial(_note, self._dropped, made))
-        manager.prefixes.stay_bounded()
         self._unfinished = None
         return result
 
-    def _end_dropped(self, manager: Manager) -> None:
+    def _after_publishing(self, operation: Any, arguments: Any) -> Any:
+        if self.manager.prefixes.unpublished:
+            self._unfinished = ()
+            self.manager.prefixes.publish_all()
+            self._unfinished = None
+        return operation(*arguments)
+
+    def _end_dropped(self) -> None:
         """A dropped sequence that is in the open step waits until that has ended."""
-        dropped = self._dropped.copy()  # a finaliser may add to the list at any time
-        if manager.plan in dropped:
-            self._apply(manager, None, Manager.abort_step, (manager.plan,))
-            _warn("a step was dropped while it was open, and is aborted; use `with cache.step()`")
-        live = [
-            each for each in dropped if isinstance(each, SequenceState) and each in manager.live
-        ]
-        idle = [each for each in live if not manager.is_stepping(each)]
+        manager, dropped = self.manager, self._dropped.copy()  # a finaliser may add to the list
+        if is_aborted := manager.step in dropped:
+            self._unfinished = (manager.step,)
+            manager.abort_step(manager.step)
+        sequences = [each for each in dropped if isinstance(each, SequenceState)]
+        idle = [each for each in sequences if each.status is IDLE]
         for sequence in idle:
-            self._apply(manager, None, Manager.release, (sequence, True))
-        self._dropped[: len(dropped)] = [each for each in live if each in manager.live]
+            self._unfinished = (sequence,)
+            manager.release(sequence, keep=True)
+        self._unfinished = None
+        self._dropped[: len(dropped)] = [each for each in sequences if each in manager.live]
+        if is_aborted:
+            _warn("a step was dropped while it was open, and is aborted; use `with cache.step()`")
         if idle:
             _warn(f"released {len(idle):,} dropped sequence(s); use `with cache.begin()`")
-
-
-def _note(
-    dropped: list[SequenceState | StepPlan], made: SequenceState | StepPlan, _: object
-) -> None:
-    dropped.append(made)
 
 
 def _warn(message: str) -> None:

@@ -92,8 +92,7 @@ class Bindings:
         rows: dict[int, Pool] = {}
         exact: dict[int, Pool] = {}
         for pool in pools:
-            recurrent = pool.kind is PoolKind.RECURRENT
-            group = self._states if recurrent else exact if pool.visibility.recent else rows
+            group = self._states if pool.is_state else exact if pool.visibility.recent else rows
             group.update(dict.fromkeys(pool.layout.layers, pool))
         self._attention: dict[int, AttentionBinding] = {}
         with_rows = attention_layers(layers)

@@ -1,34 +1,31 @@
-"""The life of a sequence, across all pools: begin, step, fork, truncate and release.
+"""The life of a sequence, across all pools: begin, reserve, commit, fork, truncate and release.
 
-A token's path starts here. `begin` finds the longest prefix that can be reused, `open_step` makes
-a plan and reserves its cells, and `commit_step` makes them the sequence's and publishes them.
+A token's path starts here. `begin` finds the longest prefix that can be reused. `reserve` takes
+cells for what comes next, a pass writes rows there, and `commit` names their tokens. A step is
+those two calls around one pass.
 """
 
 import itertools
 import string
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import replace
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from kvcache._util import inputs
-from kvcache._util.arrays import IntList
-from kvcache.cells.table import CellTable
-from kvcache.core.plan import StepPlan
+from kvcache._util.arrays import IntList, Ints32
+from kvcache.core.batch import StepBatch
+from kvcache.core.lookup import Lookup
 from kvcache.core.pools import Pool
 from kvcache.core.prefix_cache import PrefixCache
-from kvcache.core.resume import (
-    ResumeSearch,
-    ResumeSource,
-    lacks_state,
-    table_from,
-    what_is_missing,
-)
-from kvcache.core.sequence_state import Prompt, SequenceState
+from kvcache.core.reservation import Reservation, Target
+from kvcache.core.resume import ResumeSearch, what_is_missing
+from kvcache.core.sequence_state import IDLE, Prompt, SequenceState, Status
 from kvcache.core.settings import Settings
+from kvcache.core.tables import NO_COPIES, frozen
 from kvcache.errors import InvalidInputError, RewindError
-from kvcache.prefix.checkpoints import Schedule
-from kvcache.prefix.node import PrefixCursor
-from kvcache.reuse import Reason, Reuse
+from kvcache.prefix.node import CheckpointReason, PrefixCursor
+from kvcache.prefix.policy import Policies
+from kvcache.reuse import Reuse
 from kvcache.stats import PoolStats, Stats
 
 
@@ -50,23 +47,23 @@ class Store(Protocol):
         """Start writing a published sequence's prefix, and the checkpoints along it."""
 
 
-class Match(NamedTuple):
-    """The tokens match up to `cursor`. Every pool can resume at `length`, which may be less."""
-
-    cursor: PrefixCursor
-    search: ResumeSearch
-    length: int
-
-
 class Manager:
-    """Owns the live sequences, the prefix cache, the open step's plan and the counters."""
+    """Owns the live sequences, the prefix cache, the open step and the counters."""
 
-    def __init__(self, pools: list[Pool], settings: Settings, store: Store | None) -> None:
+    def __init__(
+        self,
+        pools: list[Pool],
+        settings: Settings,
+        policies: Callable[[], Policies],
+        store: Store | None = None,
+    ) -> None:
         self.pools, self.settings, self._store = pools, settings, store
         self.live: dict[SequenceState, None] = {}  # a set, in a repeatable order
-        self.prefixes = PrefixCache(pools, self.live, settings)
-        self.plan: StepPlan | None = None
+        self.prefixes = PrefixCache(pools, self.live, settings, policies)
+        self.step: StepBatch | None = None
         self.closed = False
+        self._windows = [pool for pool in self.prefixes.bounded if not pool.is_state]
+        self._no_copies = (NO_COPIES,) * len(pools)
         self._names = itertools.cycle(string.ascii_uppercase)
         self._prompt_tokens = self._reused_tokens = self._store_tokens = 0
 
@@ -74,170 +71,218 @@ class Manager:
 
     def begin(self, prompt: Prompt, checkpoint_at: list[int]) -> SequenceState:
         """A new sequence, at the longest prefix of its prompt that every pool can resume."""
-        sequence = self._new_sequence(prompt)
-        in_memory = match = self._match(sequence)
+        sequence, prefixes = self._new_sequence(prompt), self.prefixes
+        in_memory = found = Lookup(sequence, self.pools, prefixes)
         stored, fault = 0, ""
-        if self._store and match.length < sequence.reusable_length:
-            stored, fault = self._store.fetch(self.prefixes, sequence, match.cursor)
-            match = self._match(sequence)
-        from_store = max(match.length - in_memory.length, 0)
-        sequence.reuse = self._reuse(sequence, match, stored, from_store)
-        if fault:
-            sequence.reuse = replace(sequence.reuse, store_fault=fault)
+        if self._store and found.length < sequence.reuse_limit:
+            stored, fault = self._store.fetch(prefixes, sequence, found.cursor)
+            found = Lookup(sequence, self.pools, prefixes)
+        reuse = found.reuse(self.settings, stored, max(found.length - in_memory.length, 0))
+        sequence.report(replace(reuse, store_fault=fault) if fault else reuse)
         self.admit(sequence)
-        if self.prefixes.takes_checkpoints:
-            forecast, resend = self.prefixes.forecast, sequence.reusable_length
-            sequence.turn = forecast.begin(sequence.chain, match.cursor, resend, checkpoint_at)
-            self.schedule_checkpoints(sequence, [*checkpoint_at, *forecast.lengths(sequence.turn)])
-        self._resume(sequence, match)
+        if prefixes.takes_checkpoints:
+            policy = prefixes.checkpoints.policy
+            sequence.plan_checkpoints(policy.plan(sequence, found.cursor, checkpoint_at))
+        self._resume(sequence, found)
         self._prompt_tokens += sequence.prompt_length
-        self._store_tokens += from_store
+        self._store_tokens += reuse.from_store
         return sequence
 
     def peek(self, prompt: Prompt) -> Reuse:
-        sequence = self._new_sequence(prompt)
-        return self._reuse(sequence, self._match(sequence))
+        return Lookup(self._new_sequence(prompt), self.pools, self.prefixes).reuse(self.settings)
+
+    def admits(self, prompt: Prompt) -> bool:
+        found = Lookup(self._new_sequence(prompt), self.pools, self.prefixes)
+        return found.has_room(self.settings.max_batch)
 
     def catch_up(self, sequence: SequenceState) -> int:
         """Take over what others have committed of the prompt left. Return the tokens gained."""
-        self.require_idle(sequence)
-        if sequence.private_from is not None or sequence.reusable_length <= sequence.length:
+        sequence.require_idle()
+        prefixes, before = self.prefixes, sequence.reuse
+        if sequence.private_from is not None or sequence.reuse_limit <= sequence.length:
             return 0
-        cursor = self.prefixes.tree.match(sequence.chain, sequence.reusable_length, sequence.cursor)
-        if cursor.length <= sequence.length:
+        if prefixes.match(sequence).length <= sequence.length:
             return 0
-        match, before = self._match(sequence), sequence.reuse
-        gained = max(match.length - sequence.length, 0)
-        reuse = self._reuse(sequence, match, from_store=before.from_store)
-        sequence.reuse = replace(reuse, length=before.length + gained)
-        self.prefixes.forecast.catch_up(sequence.turn, reuse.matched)
-        self._resume(sequence, match)
-        sequence.revision += bool(gained)
+        found = Lookup(sequence, self.pools, prefixes)
+        gained = max(found.length - sequence.length, 0)
+        reuse = found.reuse(self.settings, from_store=before.from_store)
+        sequence.report(replace(reuse, length=before.length + gained))
+        if prefixes.takes_checkpoints:
+            sequence.plan_checkpoints(prefixes.checkpoints.policy.replan(sequence))
+        self._resume(sequence, found)
         if sequence.is_fork:  # `begin` never counted its prompt
             self._prompt_tokens += gained
         return gained
 
     def fork(self, sequence: SequenceState) -> SequenceState:
-        self.require_idle(sequence)
-        return self.admit(sequence.fork())
+        self.require_state(sequence)
+        self.prefixes.publish(sequence)
+        twin = self.admit(sequence.fork())
+        if self.prefixes.takes_checkpoints:
+            self.prefixes.checkpoints.policy.on_fork(sequence, twin)
+        return twin
 
     def admit(self, sequence: SequenceState) -> SequenceState:
-        """Make a sequence live. It must have a table in every pool."""
-        sequence.name = next(self._names)
+        """Make a sequence live."""
+        interval = self.settings.checkpoint_interval if self.prefixes.takes_checkpoints else None
+        sequence.start(next(self._names), interval)
         self.live[sequence] = None
         self.prefixes.admit(sequence)
         return sequence
 
-    def schedule_checkpoints(self, sequence: SequenceState, lengths: Iterable[int]) -> None:
-        """Have checkpoints taken at these lengths too, if this cache takes any."""
-        if self.prefixes.takes_checkpoints:
-            lengths = map(sequence.bidirectional.floor, lengths)
-            due = tuple(sorted({*sequence.schedule.lengths, *lengths}))
-            sequence.schedule = Schedule(due, self.settings.checkpoint_interval)
+    # Reserving and committing
 
-    # Stepping
+    def reserve(self, sequence: SequenceState, count: int, slots: int) -> tuple[Ints32, ...]:
+        """Hold cells for `count` tokens past the length. Return each pool's cells to copy first."""
+        if sequence.try_reserve(count, slots):
+            return self._no_copies
+        sequence.require_idle()
+        if slots and not self.prefixes.state:
+            raise InvalidInputError("no layer is recurrent, so there are no states to reserve")
+        targets = {sequence: Target(sequence.length + count, slots)}
+        copies = Reservation(self.pools, targets, self.live).take(self.prefixes, "the reservation")
+        if not copies:
+            return self._no_copies
+        return tuple(frozen(copies[p][sequence]) if p in copies else NO_COPIES for p in self.pools)
 
-    def plan_step(self, batch: Mapping[SequenceState, int]) -> StepPlan:
-        """What a step would need, if each sequence gained that many tokens. It changes nothing."""
-        self.require_open()
-        if self.plan:
-            raise InvalidInputError("another step is open; commit or abort it first")
-        if not batch.keys() <= self.live.keys():
-            for sequence in batch:
-                self.require_live(sequence)
-        return StepPlan(self.pools, batch)
+    def commit(
+        self, batch: Mapping[SequenceState, IntList], states: Mapping[SequenceState, int]
+    ) -> None:
+        """Name the tokens in each sequence's first reserved cells, and take over its state."""
+        for sequence, tokens in batch.items():
+            if sequence.status is not IDLE or sequence.length + len(tokens) > sequence.reserved_to:
+                sequence.require_idle()
+                raise InvalidInputError(
+                    f"{len(tokens):,} tokens cannot be committed, since "
+                    f"{sequence.reserved_to - sequence.length:,} are reserved; reserve cells "
+                    "before the pass that writes them"
+                )
+            if sequence.length < sequence.prompt_length:
+                sequence.require_next(tokens)
+        for sequence, slot in states.items():
+            _require_slot(sequence, slot, batch)
+        self._commit(batch, states)
 
-    def fits(self, batch: Mapping[SequenceState, int]) -> bool:
-        has_room = self.plan_step(batch).fits()
-        spans = (each.bidirectional.around(each.length + count) for each, count in batch.items())
+    def _commit(
+        self, batch: Mapping[SequenceState, IntList], states: Mapping[SequenceState, int]
+    ) -> None:
+        prefixes = self.prefixes
+        for sequence, tokens in batch.items():
+            start = sequence.length
+            sequence.commit(tokens)
+            if start < sequence.prompt_length:  # others may be waiting to catch up with it
+                prefixes.publish(sequence)
+            else:
+                prefixes.unpublished[sequence] = None
+            if prefixes.bounded:
+                if prefixes.state and sequence in states:
+                    sequence.take_state(prefixes.state, states[sequence])
+                prefixes.keep_due_checkpoints(sequence, start)
+                for window in self._windows:
+                    sequence.slide(window)
+
+    def next_checkpoint(self, sequence: SequenceState) -> int | None:
+        sequence.require_live()
+        length = sequence.checkpoint_after(sequence.length)
+        is_wanted = self.prefixes.state and sequence.private_from is None
+        return length if is_wanted and length <= inputs.MAX_ID else None
+
+    # Steps
+
+    def fits(self, counts: Mapping[SequenceState, int]) -> bool:
+        has_room = self._step_reservation(counts).fits()
+        spans = (each.bidirectional.around(each.length + count) for each, count in counts.items())
         return has_room and not any(spans)
 
-    def open_step(self, batch: Mapping[SequenceState, IntList]) -> StepPlan:
-        plan = self.plan_step({sequence: len(tokens) for sequence, tokens in batch.items()})
+    def open_step(self, batch: Mapping[SequenceState, IntList]) -> StepBatch:
+        step = StepBatch(batch)
+        reservation = self._step_reservation(dict(zip(batch, step.counts, strict=True)))
         for sequence, tokens in batch.items():
             if sequence.length < sequence.prompt_length:
                 sequence.require_next(tokens)
-                sequence.revision += 1
-        plan.reserve(list(batch.values()), self.prefixes)
-        self.plan = plan
-        return plan
+        step.open(reservation.take(self.prefixes, "the step"))
+        self.step = step
+        return step
 
-    def commit_step(self, plan: StepPlan) -> None:
-        plan.commit()
-        prefixes = self.prefixes
-        for sequence in plan.sequences:
-            prefixes.publish(sequence)
-            if prefixes.takes_checkpoints and sequence.schedule.is_due(sequence.length):
-                prefixes.keep_checkpoint(sequence)
-        self.plan = None
+    def commit_step(self, step: StepBatch) -> None:
+        step.require_open()
+        step.end()
+        with_state = step.sequences if self.prefixes.state else ()
+        self._commit(step.new, {sequence: sequence.slots[-1] for sequence in with_state})
+        self.step = None
 
-    def abort_step(self, plan: StepPlan | None) -> None:
+    def abort_step(self, step: StepBatch | None) -> None:
         """Harmless if that step is not the open one."""
-        if plan and plan is self.plan:
-            plan.abort()
-            self.plan = None
+        if step and step is self.step:
+            step.abort()
+            self.step = None
+
+    def _step_reservation(self, counts: Mapping[SequenceState, int]) -> Reservation:
+        """A step writes each new state in a slot of its own, and leaves the engine's alone."""
+        self.require_open()
+        if self.step:
+            raise InvalidInputError("another step is open; commit or abort it first")
+        targets = {}
+        for sequence, count in counts.items():
+            self.require_state(sequence)
+            targets[sequence] = Target(sequence.length + count, len(sequence.slots) + 1)
+        return Reservation(self.pools, targets, self.live)
 
     # Going back, and ending
 
     def pin(self, sequence: SequenceState) -> None:
-        self.require_idle(sequence)
+        self.require_state(sequence)
         self.prefixes.pin(sequence)
 
     def truncate(self, sequence: SequenceState, length: int) -> None:
-        self.require_idle(sequence)
+        sequence.require_idle()
         inputs.integer("the length", length, 0, sequence.length)
-        own = ResumeSource(sequence.length, sequence.index.tables)
-        search = sequence.search([own])
+        self.prefixes.publish(sequence)
         span = sequence.bidirectional.around(length)
-        if span or search.lacking(self.pools, length):
+        lacking = sequence.search(sequence.sources(length)[:1]).lacking(self.pools, length)
+        if span or lacking:
             search = self.rewind_search(sequence, length)
-            if (lacking := search.lacking(self.pools, length)) or span:
+            if (missing := search.lacking(lacking, length)) or span:
                 nearest = search.greatest(self.pools, length - 1)
                 why = f"that splits the bidirectional span {span}" if span else None
                 raise RewindError(
-                    f"cannot truncate to {length:,} tokens: {why or what_is_missing(lacking)}. The "
+                    f"cannot truncate to {length:,} tokens: {why or what_is_missing(missing)}. The "
                     f"nearest length that works is {nearest:,}; call checkpoint() where you may "
                     "want to return",
                     nearest,
                 )
-            self._share_cells(sequence, search, length)
-        if sequence.pin and sequence.pin.length > length:
-            self.prefixes.unpin(sequence, keep=True)
+            sequence.index.set_tables(search.tables(lacking, length))
         self.prefixes.rewind(sequence, length)
-        sequence.cut(length)
+        sequence.truncate(length)
 
     def rewind_search(self, sequence: SequenceState, most: int) -> ResumeSearch:
         """A search of what a sequence could go back to, up to `most` tokens. Its own is first."""
-        own = [ResumeSource(sequence.length, sequence.index.tables)]
-        if sequence.pin:
-            own.append(ResumeSource(sequence.length, sequence.pin.tables))
         others = self.prefixes.window_and_state_sources(sequence.cursor.back_to(most))
-        return sequence.search([*own, *others])
+        return sequence.search([*sequence.sources(most), *others])
 
     def release(self, sequence: SequenceState, keep: bool, abort_step: bool = False) -> None:
         """Harmless if the sequence has been released already."""
         if sequence not in self.live:
             return
-        if abort_step and self.is_stepping(sequence):
-            self.abort_step(self.plan)
-        self.require_idle(sequence)
+        if abort_step and sequence.status is Status.STEPPING:
+            self.abort_step(self.step)
+        sequence.require_idle()
         self.prefixes.finish(sequence, keep)
         if keep and self._store:
             self._store.keep(self.prefixes, sequence)
-        sequence.index.release_tables()
+        sequence.release()
         del self.live[sequence]
-        sequence.handle = None
 
     def clear(self) -> None:
         """The weights may have changed, so no row that exists now is ever offered again."""
         for sequence in self.live:
-            if sequence.length or self.is_stepping(sequence):
+            if sequence.reserved_to or sequence.slots:
                 sequence.make_private(0)
         self.prefixes.clear()
 
     def close(self) -> None:
         self.closed = True
-        self.abort_step(self.plan)
+        self.abort_step(self.step)
         for sequence in list(self.live):
             self.release(sequence, keep=self._store is not None)
         self.clear()
@@ -245,38 +290,31 @@ class Manager:
     def abandon(self, sequences: Set[SequenceState]) -> None:
         """End sequences, and their step, without touching the counts. For `recovery` alone."""
         for sequence in sequences & self.live.keys():
-            sequence.interrupted = True
+            sequence.end(Status.INTERRUPTED)
             del self.live[sequence]
-        if self.plan and not sequences.isdisjoint(self.plan.sequences):
-            self.plan.end(interrupted=True)
-            self.plan = None
+        if self.step and not sequences.isdisjoint(self.step.sequences):
+            self.step.end(was_interrupted=True)
+            self.step = None
 
     # Questions
-
-    def is_live(self, sequence: SequenceState) -> bool:
-        return sequence in self.live
-
-    def is_stepping(self, sequence: SequenceState) -> bool:
-        return self.plan is not None and sequence in self.plan.members
 
     def require_open(self) -> None:
         if self.closed:
             raise InvalidInputError("the cache is closed; make a new one")
 
-    def require_live(self, sequence: SequenceState) -> None:
-        if sequence not in self.live:
-            sequence.require_trusted()
-            raise InvalidInputError("the sequence was released; begin a new one")
-
-    def require_idle(self, sequence: SequenceState) -> None:
-        self.require_live(sequence)
-        if self.is_stepping(sequence):
-            raise InvalidInputError("the sequence is in the open step; commit or abort that first")
+    def require_state(self, sequence: SequenceState) -> None:
+        """The sequence must be idle, and able to go on without the engine's reserved slots."""
+        sequence.require_idle()
+        if (pool := self.prefixes.state) and sequence.index.tables[pool].stop != sequence.length:
+            raise InvalidInputError(
+                f"the sequence has no state at its length of {sequence.length:,}; hand one over "
+                "with cache.commit({seq: []}, states={seq: slot})"
+            )
 
     def stats(self, empty_pools: Iterable[PoolStats]) -> Stats:
         """`empty_pools` have the formats and bytes, which the books do not know."""
         pools = tuple(
-            replace(empty, used=pool.refs.used, cached=pool.refs.evictable, free=pool.refs.free)
+            replace(empty, used=pool.used, cached=pool.evictable, free=pool.free)
             for empty, pool in zip(empty_pools, self.pools, strict=True)
         )
         checkpoints = self.prefixes.checkpoints
@@ -292,61 +330,32 @@ class Manager:
             store_errors=self._store.errors if self._store else 0,
         )
 
-    # The parts of beginning
-
     def _new_sequence(self, prompt: Prompt) -> SequenceState:
         self.require_open()
-        sequence = SequenceState.of(prompt, self.settings.block_size, self.prefixes.tree.start())
-        for pool in self.pools:
-            sequence.index.set_table(CellTable(pool.refs))
-        return sequence
+        root = self.prefixes.tree.start()
+        return SequenceState.of(prompt, self.pools, self.settings.block_size, root)
 
-    def _match(self, sequence: SequenceState) -> Match:
-        """How far a prompt is cached, and the greatest length up to there that can be resumed."""
-        prefixes = self.prefixes
-        cursor = prefixes.tree.match(sequence.chain, sequence.reusable_length, sequence.cursor)
-        if span := sequence.bidirectional.around(cursor.length):  # the rest of it was evicted
-            cursor = cursor.back_to(span[0])
-        sources = [prefixes.full_source(cursor), *prefixes.window_and_state_sources(cursor)]
-        search = sequence.search(sources, follows_prompt=True)
-        length = cursor.length
-        if search.lacking(self.pools, length):
-            length = search.greatest(self.pools, length)
-        return Match(cursor, search, length)
+    def _resume(self, sequence: SequenceState, found: Lookup) -> None:
+        """Move a sequence on to what was found, if that is ahead of it."""
+        if found.length > sequence.length:
+            self._reused_tokens += found.length - sequence.length
+            sequence.resume(found.length, found.tables())
+            self.prefixes.move_cursor(sequence, found.cursor, found.length)
+            # What served this prompt may serve another.
+            self.prefixes.keep_checkpoint(sequence, found.length, CheckpointReason.PLANNED)
 
-    def _reuse(
-        self, sequence: SequenceState, match: Match, stored: int = 0, from_store: int = 0
-    ) -> Reuse:
-        """How much is reused, and why not more. The store may have matched up to `stored`."""
-        matched = max(match.cursor.length, stored)
-        lacking = match.search.lacking(self.pools, matched) if match.length < matched else []
-        if not self.settings.prefix_caching:
-            reason = Reason.DISABLED
-        elif lacking:
-            reason = Reason.STATE if lacks_state(lacking) else Reason.WINDOW
-        elif not matched:
-            reason = Reason.COLD
-        else:
-            reason = Reason.COMPLETE if matched == sequence.reusable_length else Reason.PARTIAL
-        return Reuse(match.length, matched, reason, from_store)
 
-    def _resume(self, sequence: SequenceState, match: Match) -> None:
-        """Move a sequence on to a match's length, if that is ahead of it."""
-        if sequence.reuse.reason in (Reason.STATE, Reason.WINDOW):
-            # The tokens matched this far, but the window or the state was gone. Take a checkpoint
-            # there in passing, for the next prompt.
-            self.schedule_checkpoints(sequence, [sequence.reuse.matched])
-        if match.length > sequence.length:
-            self._share_cells(sequence, match.search, match.length)
-            self._reused_tokens += match.length - sequence.length
-            sequence.length = match.length
-            self.prefixes.move_cursor(sequence, match.cursor, match.length)
-            self.prefixes.keep_checkpoint(sequence)  # what served this prompt may serve another
-
-    def _share_cells(self, sequence: SequenceState, search: ResumeSearch, length: int) -> None:
-        """Share the cells that are needed to resume at `length`. Every pool must have them."""
-        for pool in self.pools:
-            source = search.source(pool, length)
-            assert source
-            if source.cells is not sequence.index.tables:
-                sequence.index.set_table(table_from(source, pool.refs, length))
+def _require_slot(
+    sequence: SequenceState, slot: int, batch: Mapping[SequenceState, IntList]
+) -> None:
+    if sequence not in batch:
+        raise InvalidInputError("a sequence in states must be in the commit too, if only with []")
+    if slot not in sequence.slots:
+        raise InvalidInputError(
+            f"slot {slot:,} is not reserved for the sequence, which has {list(sequence.slots)}; "
+            "take one with seq.reserve(count, states=1)"
+        )
+    if not sequence.length + len(batch[sequence]):
+        raise InvalidInputError(
+            "a sequence with no tokens has a state of zeros, and takes no other"
+        )

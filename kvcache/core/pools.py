@@ -13,8 +13,8 @@ from typing import TypeVar
 import numpy as np
 
 from kvcache._util.arrays import Ints
-from kvcache.cells.index import PositionRuns
-from kvcache.cells.refs import CellRefs
+from kvcache.cells.array import CellArray
+from kvcache.cells.positions import Positions
 from kvcache.errors import CacheFullError
 from kvcache.stats import PoolKind
 
@@ -37,16 +37,16 @@ class Visibility:
         """The most tokens that a query sees, unless positions repeat."""
         return self.window or self.chunk or self.recent
 
-    def first(self, runs: PositionRuns, index: int, position: int) -> int:
+    def first(self, runs: Positions, index: int, position: int) -> int:
         """The index of the first token that the query at `index` and `position` sees."""
         if self.window or self.chunk:
             return min(runs.search(self._oldest(position)), index)
         return max(index + 1 - self.recent, 0) if self.recent else 0
 
-    def firsts(self, runs: PositionRuns, indices: Ints, positions: Ints) -> Ints:
-        """`first`, for many queries."""
+    def firsts(self, runs: Positions, indices: Ints, positions: Ints) -> Ints:
+        """`first`, for some queries in order."""
         if self.window or self.chunk:
-            return np.minimum(runs.search_all(self._oldest(positions)), indices)
+            return np.minimum(runs.search_all(self._oldest(positions), int(indices[-1])), indices)
         return np.maximum(indices + (1 - self.recent), 0) if self.recent else np.zeros_like(indices)
 
     def _oldest(self, position: _Position) -> _Position:
@@ -73,32 +73,32 @@ class PoolLayout:
     """How many tokens a sequence can go back without a checkpoint."""
 
 
-class Pool:
-    """A layout, and the reference counts of its cells."""
+class Pool(CellArray):
+    """The cells of the layers that have one rule for what a query sees."""
 
     def __init__(self, layout: PoolLayout) -> None:
         self.layout, self.kind, self.visibility = layout, layout.kind, layout.visibility
-        single_cells = layout.page_size == 1 and layout.kind is not PoolKind.RECURRENT
-        self.refs = CellRefs(layout.size, layout.page_size, neighbours=single_cells)
+        self.is_state = layout.kind is PoolKind.RECURRENT
+        single_cells = layout.page_size == 1 and not self.is_state
+        super().__init__(layout.size, layout.page_size, neighbours=single_cells)
 
-    def first_kept(self, runs: PositionRuns, length: int) -> int:
+    def first_kept(self, runs: Positions, length: int) -> int:
         """The first token that a sequence of `length` keeps, so that it can still rewind."""
         anchor = length - 1 - self.layout.rewind
         return self.visibility.first(runs, anchor, runs.at(anchor)) if anchor > 0 else 0
 
     def require_room(self, needed: int, what: str) -> None:
         """Refuse if `needed` cells would not fit even with everything cached evicted."""
-        refs = self.refs
-        if needed > refs.available:
+        if needed > self.available:
             unit, setting = _SIZED_BY.get(self.kind, ("cells", "sequences or max_batch"))
-            pages = f", in pages of {refs.page_size:,}" * (refs.page_size > 1)
+            pages = f", in pages of {self.page_size:,}" * (self.page_size > 1)
             raise CacheFullError(
                 f"{what} needs {needed:,} {unit} of the {self.kind} pool, but live sequences hold "
-                f"{refs.used:,} of its {refs.size:,}{pages}; "
+                f"{self.used:,} of its {self.size:,}{pages}; "
                 f"release or shorten a sequence, ask for less, or raise {setting}",
                 pool=self.kind,
                 needed=needed,
-                available=refs.available,
+                available=self.available,
             )
 
 

@@ -9,9 +9,8 @@ If this is interrupted too, running it again finishes the job.
 
 from collections.abc import Iterable
 
-from kvcache._util.arrays import IntList
+from kvcache.core.batch import StepBatch
 from kvcache.core.manager import Manager
-from kvcache.core.plan import StepPlan
 from kvcache.core.sequence_state import SequenceState
 
 
@@ -20,19 +19,16 @@ def recover(manager: Manager, arguments: Iterable[object]) -> None:
     suspects = {each for argument in arguments for each in _sequences_in(argument)}
     # A sequence with no handle was still being made.
     suspects.update(each for each in manager.live if each.handle is None or manager.closed)
-    if manager.plan and not suspects.isdisjoint(manager.plan.sequences):
-        suspects.update(manager.plan.sequences)
+    if manager.step and not suspects.isdisjoint(manager.step.sequences):
+        suspects.update(manager.step.sequences)
     manager.abandon(suspects)
-
     for pool in manager.pools:
-        tables = (table for each in manager.live for table in each.tables_in(pool.refs))
-        pages: list[IntList] = [table.pages for table in tables]
-        pool.refs.rebuild(pages + (manager.plan.parts[pool].new_pages if manager.plan else []))
+        pool.rebuild(pages for sequence in manager.live for pages in sequence.pages_in(pool))
     manager.prefixes.start_afresh()
 
 
 def _sequences_in(argument: object) -> Iterable[SequenceState]:
-    if isinstance(argument, StepPlan):
+    if isinstance(argument, StepBatch):
         return argument.sequences
     if isinstance(argument, dict):
         return [key for key in argument if isinstance(key, SequenceState)]

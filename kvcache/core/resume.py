@@ -14,19 +14,18 @@ from typing import NamedTuple
 import numpy as np
 
 from kvcache._util.arrays import NOTHING, Mask
-from kvcache.cells.index import PositionRuns
-from kvcache.cells.refs import CellRefs
-from kvcache.cells.table import CellTable, Span
+from kvcache.cells.array import CellArray
+from kvcache.cells.positions import Positions
+from kvcache.cells.table import BlockTable, Span
 from kvcache.core.bidirectional import CAUSAL, Bidirectional
 from kvcache.core.pools import Pool
-from kvcache.stats import PoolKind
 
 
 class ResumeSource(NamedTuple):
     """Cells that we could share, by pool. Their holder's first `shared` tokens equal ours."""
 
     shared: int
-    cells: Mapping[CellRefs, Span | CellTable]
+    cells: Mapping[CellArray, Span | BlockTable]
 
 
 NO_CELLS = ResumeSource(0, {})
@@ -40,22 +39,32 @@ class ResumeSearch(NamedTuple):
     the sequence `follows_prompt`, it may instead repeat the last position, and see further back.
     """
 
-    runs: PositionRuns
+    runs: Positions
     sources: Sequence[ResumeSource]
     follows_prompt: bool = False
     bidirectional: Bidirectional = CAUSAL
 
     def source(self, pool: Pool, length: int) -> ResumeSource | None:
         """Who has the pool's cells to go on from `length`; None if nobody has."""
-        position = self.runs.at(length - 1) + 1 if length else 0
-        if self.follows_prompt and length < self.runs.stop:
+        position = self.runs.after(length)
+        if self.follows_prompt:
             position = min(position, self.runs.at(length))
         first = pool.visibility.first(self.runs, length, position)
         for source in self.sources:
-            held = source.cells.get(pool.refs)
+            held = source.cells.get(pool)
             if held is not None and held.start <= first and length <= min(held.stop, source.shared):
                 return source
         return NO_CELLS if first == length else None
+
+    def span(self, pool: Pool, length: int) -> Span:
+        """The cells to go on from a length that the pool does not lack."""
+        source = self.source(pool, length)
+        assert source
+        return source.cells.get(pool, Span(length, NOTHING)).between(0, length)
+
+    def tables(self, pools: Iterable[Pool], length: int) -> list[BlockTable]:
+        """New tables with those cells. Each adds a live reference to its pages."""
+        return [BlockTable(pool, self.span(pool, length)) for pool in pools]
 
     def lacking(self, pools: Iterable[Pool], length: int) -> list[Pool]:
         """The pools that cannot go on from `length`."""
@@ -70,15 +79,14 @@ class ResumeSearch(NamedTuple):
         lengths = np.arange(most + 1)
         positions = np.append(0, self.runs.between(0, most) + 1)
         if self.follows_prompt:
-            planned = self.runs.between(0, min(most + 1, self.runs.stop))
-            positions[: len(planned)] = np.minimum(positions[: len(planned)], planned)
+            positions = np.minimum(positions, self.runs.between(0, most + 1))
         agreed = np.ones(most + 1, np.bool_)
         self.bidirectional.rule_out(agreed)
         for pool in pools:
             firsts = pool.visibility.firsts(self.runs, lengths, positions)
             works = firsts == lengths
             for source in self.sources:
-                if (held := source.cells.get(pool.refs)) is not None:
+                if (held := source.cells.get(pool)) is not None:
                     works[firsts.searchsorted(held.start) : min(held.stop, source.shared) + 1] = (
                         True
                     )
@@ -86,14 +94,8 @@ class ResumeSearch(NamedTuple):
         return agreed
 
 
-def table_from(source: ResumeSource, refs: CellRefs, length: int) -> CellTable:
-    """A new table with a source's cells up to `length`. It adds a live reference to each page."""
-    held = source.cells.get(refs, Span(length, NOTHING))
-    return CellTable(refs, held.between(0, length))
-
-
 def lacks_state(lacking: Iterable[Pool]) -> bool:
-    return any(pool.kind is PoolKind.RECURRENT for pool in lacking)
+    return any(pool.is_state for pool in lacking)
 
 
 def what_is_missing(lacking: list[Pool]) -> str:

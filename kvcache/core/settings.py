@@ -10,9 +10,9 @@ import numpy as np
 
 from kvcache._util import inputs
 from kvcache.errors import InvalidInputError, UnsupportedError
-from kvcache.prefix.eviction import POLICIES
 
 MOST_THREADS = 256
+EVICTIONS = ("lru", "adaptive")
 
 
 class TensorMode(Enum):
@@ -66,9 +66,9 @@ class Settings:
                 checked[name] = inputs.integer(name, getattr(self, name), 1, most)
         checked["page_size"] = inputs.integer("page_size", self.page_size, 1, inputs.MAX_ID)
         checked["prefix_caching"] = inputs.flag("prefix_caching", self.prefix_caching)
-        if not isinstance(self.eviction, str) or self.eviction not in POLICIES:
+        if not isinstance(self.eviction, str) or self.eviction not in EVICTIONS:
             raise InvalidInputError(
-                f"unknown eviction {self.eviction!r}; give {' or '.join(POLICIES)}"
+                f"unknown eviction {self.eviction!r}; give {' or '.join(EVICTIONS)}"
             )
         if not isinstance(self.model_id, str | None):
             raise InvalidInputError(f"model_id must be a string, not {self.model_id!r}")

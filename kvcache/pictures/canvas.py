@@ -15,6 +15,7 @@ class Shade(Enum):
     NONE = ""
     OWNED = "#bbdefb"
     SHARED = "#ffcc80"
+    RESERVED = "#e1bee7"
     CACHED = "#c8e6c9"
     EMPTY = "#eeeeee"
 

@@ -12,7 +12,6 @@ from kvcache.core.pools import Pool, Visibility
 from kvcache.pictures.canvas import Ink, Line, Shade, grid, words
 from kvcache.prefix.chain import stride_in
 from kvcache.prefix.node import PrefixCursor
-from kvcache.stats import PoolKind
 
 _MOST_CELLS = 48  # one by one; more are drawn as stretches
 _MOST_STRETCHES = 16
@@ -25,28 +24,30 @@ def rule_name(rule: Visibility) -> str:
 
 
 def pool_name(pool: Pool) -> str:
-    return "state" if pool.kind is PoolKind.RECURRENT else rule_name(pool.visibility)
+    return "state" if pool.is_state else rule_name(pool.visibility)
 
 
 def cells(manager: Manager) -> Iterator[Line]:
     yield from words("Cells (letters are the sequences that hold one; + is cached; . is free)")
+    if any(each.reserved_to > each.length or each.slots for each in manager.live):
+        yield from words("A small letter is a sequence that has only reserved it.", 2)
     for number, pool in enumerate(manager.pools):
-        refs, unit = pool.refs, "slot" if pool.kind is PoolKind.RECURRENT else "cell"
-        size = f"{refs.size:,} {unit}s" + f" in pages of {refs.page_size:,}" * (refs.page_size > 1)
-        counts = f"{refs.used:,} used, {refs.evictable:,} cached, {refs.free:,} free"
+        unit = "slot" if pool.is_state else "cell"
+        size = f"{pool.size:,} {unit}s" + f" in pages of {pool.page_size:,}" * (pool.page_size > 1)
+        counts = f"{pool.used:,} used, {pool.evictable:,} cached, {pool.free:,} free"
         yield from [[]] * bool(number)
         yield from words(f"{pool_name(pool)} pool, {size}: {counts}", 2)
-        taken = np.flatnonzero(refs.live | refs.cached)
-        if len(taken) * refs.page_size > _MOST_CELLS:
+        taken = np.flatnonzero(pool.refs | pool.cached)
+        if len(taken) * pool.page_size > _MOST_CELLS:
             yield from _stretches(manager, pool, taken, unit)
         elif len(taken):
             yield from _one_by_one(manager, pool, taken, unit)
 
 
 def _one_by_one(manager: Manager, pool: Pool, pages: Ints, unit: str) -> list[Line]:
-    holders, size, page_size = _holders(manager, pool, pages), pool.refs.size, pool.refs.page_size
+    holders, size, page_size = _holders(manager, pool, pages), pool.size, pool.page_size
     taken = (pages[:, None] * page_size + np.arange(page_size)).ravel().tolist()
-    facts = [] if pool.kind is PoolKind.RECURRENT else ["token", "position"]
+    facts = [] if pool.is_state else ["token", "position"]
     contents = _contents(manager, pool) if facts else {}
     shown = range(size) if size <= 16 else [*taken, *[size] * (taken[-1] < size - 1)]
     columns, last = [], -1
@@ -65,10 +66,10 @@ def _stretches(manager: Manager, pool: Pool, pages: Ints, unit: str) -> Iterator
     starts_run = np.zeros(pages[-1] + 2, bool)
     for _, held in _pages_by_sequence(manager, pool):
         starts_run[np.setxor1d(held, held + 1)] = True  # where its own runs start and stop
-    changes = starts_run[pages[1:]] | (np.diff(pages) > 1) | (np.diff(pool.refs.live[pages]) != 0)
+    changes = starts_run[pages[1:]] | (np.diff(pages) > 1) | (np.diff(pool.refs[pages]) != 0)
     ends = np.append(np.flatnonzero(changes), len(pages) - 1)
     firsts, lasts = pages[np.append(0, ends[:-1] + 1)], pages[ends]
-    holders, size = _holders(manager, pool, firsts[:_MOST_STRETCHES]), pool.refs.page_size
+    holders, size = _holders(manager, pool, firsts[:_MOST_STRETCHES]), pool.page_size
     for first, last in zip(firsts[:_MOST_STRETCHES].tolist(), lasts.tolist(), strict=False):
         text, shade = holders[first]
         extent = f"  {unit}s {first * size:>9,} to {(last + 1) * size - 1:>9,} "
@@ -87,17 +88,20 @@ def _holders(manager: Manager, pool: Pool, pages: Ints) -> dict[int, Ink]:
         own = "".join(names[page])
         if len(own) > 1:
             return Ink(own if len(own) <= 4 else f"{own[:2]}..", Shade.SHARED)
-        if own or pool.refs.live[page]:  # an open step's cells are in no sequence's table yet
-            return Ink(own or "step", Shade.OWNED)
-        return _CACHED
+        return Ink(own, Shade.OWNED if own.isupper() else Shade.RESERVED) if own else _CACHED
 
     return {page: ink(page) for page in pages.tolist()}
 
 
 def _pages_by_sequence(manager: Manager, pool: Pool) -> Iterator[tuple[str, Ints]]:
+    """The pages with a sequence's rows, and under its letter in lower case its reserved ones."""
     for sequence in manager.live:
-        tables = sequence.tables_in(pool.refs)
-        yield sequence.name, np.concatenate([table.pages for table in tables])
+        size, tables = pool.page_size, sequence.tables_in(pool)
+        held = [table.pages[: -(-length // size) - table.start // size] for length, table in tables]
+        yield sequence.name, (committed := np.concatenate(held))
+        if sequence.reserved_to > sequence.length or sequence.slots or sequence.has_copies:
+            every = np.concatenate(sequence.pages_in(pool)).astype(np.int64)
+            yield sequence.name.lower(), np.setdiff1d(every, committed)
 
 
 def _contents(manager: Manager, pool: Pool) -> dict[int, tuple[int, int]]:
@@ -115,11 +119,11 @@ def _contents(manager: Manager, pool: Pool) -> dict[int, tuple[int, int]]:
             note(Span(node.start, node.cells.values), *_prefix(PrefixCursor(node, node.stop)))
     else:
         for checkpoint in prefixes.checkpoints.kept:
-            note(checkpoint.spans[pool.refs], *_prefix(checkpoint.cursor))
+            note(checkpoint.spans[pool], *_prefix(checkpoint.cursor))
     for sequence in manager.live:
         index = sequence.index
-        for table in sequence.tables_in(pool.refs):
-            note(table.span(), index.tokens.values, sequence.key_positions(0, table.stop))
+        for length, table in sequence.tables_in(pool):
+            note(table.between(0, length), index.tokens.values, sequence.key_positions(0, length))
     return found
 
 

@@ -7,7 +7,6 @@ from kvcache.core.manager import Manager
 from kvcache.pictures.canvas import WIDTH, Ink, Line, Shade, words
 from kvcache.pictures.cells import pool_name
 from kvcache.prefix.node import Node
-from kvcache.stats import PoolKind
 
 _MOST_LINES = 24
 _DEEPEST = 8
@@ -15,10 +14,10 @@ _DEEPEST = 8
 
 def checkpoints(manager: Manager) -> Iterator[Line]:
     kept = manager.prefixes.checkpoints.kept
-    found = [(c.length, "periodic" if c.is_periodic else "kept", c.spans) for c in kept]
+    found = [(c.length, "periodic" if c.is_routine else "kept", c.spans) for c in kept]
     for sequence in manager.live:
         if pin := sequence.pin:
-            spans = {refs: table.span() for refs, table in pin.tables.items()}
+            spans = {pool: table.between(0, pin.length) for pool, table in pin.tables.items()}
             found.append((pin.length, f"pinned by {sequence.name}", spans))
     if manager.pools == [manager.prefixes.full]:
         yield from words("Checkpoints: full attention needs none")
@@ -27,10 +26,10 @@ def checkpoints(manager: Manager) -> Iterator[Line]:
     for length, kind, spans in sorted(found, key=lambda each: each[0])[:_MOST_LINES]:
         held = [
             f"state in slot {span.cells[0]:,}"
-            if pool.kind is PoolKind.RECURRENT
+            if pool.is_state
             else f"{pool_name(pool)} rows {span.start:,} to {span.stop - 1:,}"
             for pool in manager.pools
-            if (span := spans.get(pool.refs)) is not None and len(span.cells)
+            if (span := spans.get(pool)) is not None and len(span.cells)
         ]
         yield from words(f"length {length:,}, {kind}: {'; '.join(held) or 'no rows'}", 2)
     if len(found) > _MOST_LINES:

@@ -39,15 +39,19 @@ def _index(pools: list[Pool], sequence: SequenceState) -> Iterator[Line]:
     notes = [f"{sequence.name}: {sequence.length:,} token{'s' * (sequence.length != 1)}"]
     if sequence.prompt_left:
         notes.append(f"{sequence.prompt_left:,} more of its prompt to come")
+    if reserved := sequence.reserved_to - sequence.length:
+        notes.append(f"cells reserved for {reserved:,} more")
+    if sequence.slots:
+        notes.append(f"reserved slots {', '.join(map(str, sequence.slots))}")
     if sequence.private_from is not None:
         notes.append(f"not for reuse from index {sequence.private_from:,}")
     yield from words(", ".join(notes), 2)
 
     def cell(pool: Pool, index: int) -> Ink:
-        held = sequence.index.tables[pool.refs].between(index, index + 1)
+        held = sequence.index.tables[pool].between(index, index + 1)
         if held.start != index or not len(held.cells):
             return Ink("-", Shade.EMPTY)
-        shared = pool.refs.live[held.cells[0] // pool.refs.page_size] > 1
+        shared = pool.refs[held.cells[0] // pool.page_size] > 1
         return Ink(str(held.cells[0]), Shade.SHARED if shared else Shade.OWNED)
 
     labels, columns = ["index", "token", "position", *map(pool_name, pools)], []
@@ -59,7 +63,7 @@ def _index(pools: list[Pool], sequence: SequenceState) -> Iterator[Line]:
     yield from grid(labels, columns)
     for pool in pools if sequence.length > _MOST_TOKENS else ():
         if pool.kind in (PoolKind.WINDOW, PoolKind.CHUNK):
-            first = sequence.index.tables[pool.refs].start
+            first = sequence.index.tables[pool].start
             yield from words(f"{pool_name(pool)} has the rows from index {first:,} on", 2)
 
 

@@ -1,1 +1,1 @@
-"""Prefix reuse: what identifies a prefix, where its cells are, and what to evict. No tensors."""
+"""What is cached for later prompts: the tree of prefixes, and the checkpoints along them."""

@@ -6,12 +6,9 @@ So a search costs the same among ten sequences and checkpoints as among ten thou
 import collections
 import itertools
 from bisect import bisect_right
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from kvcache.prefix.node import Node, PrefixCursor, by_length
-
-if TYPE_CHECKING:
-    from kvcache.prefix.checkpoints import Checkpoint
+from kvcache.prefix.node import Checkpoint, Node, PrefixCursor, by_length
 
 _FEW = 3  # of each kind, on each side of the place where a prefix leaves a node
 _MOST_BRANCHES = 32

@@ -1,18 +1,17 @@
-"""A node of the prefix tree, which is a stretch of tokens, and cursors that point into nodes."""
+"""The parts of the prefix tree: nodes, cursors that point into them, and checkpoints on them."""
 
-from bisect import bisect_right
+from bisect import bisect_right, insort
 from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import IntEnum
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from kvcache._util.arrays import IntList
 from kvcache._util.buffer import Buffer
+from kvcache.cells.array import CellArray
+from kvcache.cells.table import Span
 from kvcache.prefix.chain import HashChain, Mark, between
-from kvcache.prefix.policy import UNSTAMPED
-
-if TYPE_CHECKING:
-    from kvcache.prefix.checkpoints import Checkpoint
-    from kvcache.prefix.forecast import Landmark
 
 _ONLY_CHILD = b""  # the key of a node that has never had a sibling
 _FEW_CHILDREN = 4  # so few are quicker to compare than a long prefix is to hash
@@ -23,28 +22,12 @@ class Node:
     """The tokens `start .. stop - 1` of every cached prefix that passes through here.
 
     Its `key` in its parent's `children` is the digest of the prefix that ends on its first token.
-    What belongs to a prefix *hangs* on the node with that prefix's last token, by its length.
+    A prefix's checkpoint and its holders are filed on the node that has the prefix's last token.
     """
 
     __slots__ = (
-        "cells",
-        "checkpoints",
-        "children",
-        "held",
-        "held_children",
-        "holders",
-        "is_listed",
-        "key",
-        "landmarks",
-        "last_used",
-        "marks",
-        "parent",
-        "settled",
-        "stamp",
-        "start",
-        "stop",
-        "tokens",
-        "worth",
+        *("cells", "checkpoints", "children", "holders", "key"),
+        *("marks", "parent", "start", "stop", "tokens"),
     )
 
     def __init__(self, parent: "Node | None" = None, key: bytes = b"") -> None:
@@ -57,12 +40,9 @@ class Node:
         self.marks: list[Mark] = []
         self.children: dict[bytes, Node] = {}
         self.checkpoints: list[Checkpoint] = []  # the shortest first
-        self.landmarks: list[Landmark] = []  # likewise
-        self.holders: dict[int, dict[PrefixCursor, Any]] = {}  # each cursor with its live sequence
-        self.settled = 0  # the index up to which finished requests had its tokens
-        self.held = self.held_children = 0  # its tokens and children on the way to some holder
-        # For the eviction policy:
-        self.is_listed, self.last_used, self.stamp, self.worth = False, 0, UNSTAMPED, 0.0
+        self.holders: dict[int, dict[PrefixCursor, Any]] = {}  # by length: cursors, with sequences
+
+    # Finding
 
     def child_for(self, chain: HashChain) -> "Node | None":
         """The only child that a sequence which has come this far might go on in."""
@@ -70,25 +50,10 @@ class Node:
         if len(self.children) > _FEW_CHILDREN:
             return self.children.get(chain.digest(at + 1))
         wanted = chain.tokens.at(at), chain.marks(at, at + 1)
-        return next((each for each in self.children.values() if each.first() == wanted), None)
-
-    def first(self) -> tuple[int, list[Mark]]:
-        """Its first token, and that token's mark if it has one."""
-        return self.tokens.at(0), between(self.marks, self.start, self.start + 1)
-
-    def cells_from(self, index: int) -> IntList:
-        return self.cells.between(index - self.start, self.stop - self.start)
-
-    def add_child(self, chain: HashChain) -> "Node | None":
-        """An empty child for a sequence that goes on from here; None if its digest is taken."""
-        if only := self.children.pop(_ONLY_CHILD, None):
-            only.key = chain.branch(self.stop, *only.first())
-            self.children[only.key] = only
-        key = chain.digest(self.stop + 1)
-        if key in self.children:
-            return None
-        self.children[key] = Node(self, key)
-        return self.children[key]
+        for child in self.children.values():
+            if child._first() == wanted:
+                return child
+        return None
 
     def agreement(self, chain: HashChain, start: int, stop: int) -> int:
         """The index up to which this node equals a sequence, comparing from `start` to `stop`."""
@@ -100,47 +65,8 @@ class Node:
         ours, theirs = between(self.marks, start, stop), chain.marks(start, stop)
         return stop if ours == theirs else min(set(ours) ^ set(theirs))[0]
 
-    def split(self, at: int) -> "Node":
-        """Move the tokens before index `at`, and all that hangs on them, to a new parent."""
-        head, size = Node(self.parent, self.key), at - self.start
-        head.parent.children[head.key] = head
-        head.tokens, self.tokens = _split_buffer(self.tokens, size)
-        head.cells, self.cells = _split_buffer(self.cells, size)
-        head.marks, self.marks = between(self.marks, 0, at), between(self.marks, at, self.stop)
-        head.checkpoints, self.checkpoints = _split_list(self.checkpoints, at)
-        head.landmarks, self.landmarks = _split_list(self.landmarks, at)
-        head.holders = {n: self.holders.pop(n) for n in list(self.holders) if n <= at}
-        head.held, self.held = min(self.held, size), max(self.held - size, 0)
-        head.held_children, head.settled = int(self.held > 0), min(self.settled, at)
-        head.last_used, head.stamp = self.last_used, self.stamp
-        self.parent, self.key, self.start, head.stop = head, _ONLY_CHILD, at, at
-        head.children[_ONLY_CHILD] = self
-        return head
-
-    def absorb(self, child: "Node") -> None:
-        """Undo a split. The child is left empty, so that cursors into it come up to this node."""
-        self.tokens.extend(child.tokens.values)
-        self.cells.extend(child.cells.values)
-        self.marks += child.marks
-        self.checkpoints += child.checkpoints
-        self.landmarks += child.landmarks
-        self.holders |= child.holders
-        self.held, self.held_children = self.held + child.held, child.held_children
-        if child.settled > child.start:
-            self.settled = child.settled
-        self.last_used, self.stamp = max(self.last_used, child.last_used), child.stamp
-        self.children, self.stop, child.start = child.children, child.stop, child.stop
-        for below in self.children.values():
-            below.parent = self
-
-    def shorten(self, stop: int) -> None:
-        """Forget the tokens from index `stop` on, which must have no checkpoint or holder."""
-        self.tokens.keep(0, stop - self.start)
-        self.cells.keep(0, stop - self.start)
-        if self.marks or self.landmarks:
-            self.marks = between(self.marks, 0, stop)
-            self.landmarks = _split_list(self.landmarks, stop)[0]
-        self.stop, self.settled = stop, min(self.settled, stop)
+    def cells_from(self, index: int) -> IntList:
+        return self.cells.between(index - self.start, self.stop - self.start)
 
     def subtree(self) -> Iterator["Node"]:
         """This node and all below it, parents first."""
@@ -148,6 +74,78 @@ class Node:
         while stack:
             yield (node := stack.pop())
             stack.extend(node.children.values())
+
+    # Changing
+
+    def add_child(self, chain: HashChain) -> "Node | None":
+        """An empty child for a sequence that goes on from here; None if its digest is taken."""
+        if only := self.children.pop(_ONLY_CHILD, None):
+            only.key = chain.branch(self.stop, *only._first())
+            self.children[only.key] = only
+        key = chain.digest(self.stop + 1)
+        if key in self.children:
+            return None
+        self.children[key] = Node(self, key)
+        return self.children[key]
+
+    def extend(self, chain: HashChain, stop: int, cells: IntList) -> None:
+        """Add a sequence's tokens up to index `stop`."""
+        self.tokens.extend(chain.tokens.between(self.stop, stop))
+        self.cells.extend(cells)
+        self.marks += chain.marks(self.stop, stop)
+        self.stop = stop
+
+    def shorten(self, stop: int) -> None:
+        """Forget the tokens from index `stop` on. A node with none left leaves its parent."""
+        self.tokens.keep(0, stop - self.start)
+        self.cells.keep(0, stop - self.start)
+        self.marks, self.stop = between(self.marks, 0, stop), stop
+        if stop == self.start:
+            del self.parent.children[self.key]
+
+    def split(self, at: int) -> "Node":
+        """Move the tokens before index `at`, and all that is filed on them, to a new parent."""
+        head, size = Node(self.parent, self.key), at - self.start
+        head.parent.children[head.key] = head
+        head.tokens, self.tokens = self.tokens, self.tokens.split(size)
+        head.cells, self.cells = self.cells, self.cells.split(size)
+        head.marks, self.marks = between(self.marks, 0, at), between(self.marks, at, self.stop)
+        count = bisect_right(self.checkpoints, at, key=by_length)
+        head.checkpoints, self.checkpoints = self.checkpoints[:count], self.checkpoints[count:]
+        head.holders = {n: self.holders.pop(n) for n in list(self.holders) if n <= at}
+        self.parent, self.key, self.start, head.stop = head, _ONLY_CHILD, at, at
+        head.children[_ONLY_CHILD] = self
+        return head
+
+    def join(self, child: "Node") -> None:
+        """Undo a split. The child is left empty, so that cursors into it come up to this node."""
+        self.tokens.extend(child.tokens.values)
+        self.cells.extend(child.cells.values)
+        self.marks += child.marks
+        self.checkpoints += child.checkpoints
+        self.holders |= child.holders
+        self.children, self.stop, child.start = child.children, child.stop, child.stop
+        for below in self.children.values():
+            below.parent = self
+
+    def add_holder(self, length: int, cursor: "PrefixCursor", sequence: object) -> None:
+        self.holders.setdefault(length, {})[cursor] = sequence
+
+    def remove_holder(self, length: int, cursor: "PrefixCursor") -> object:
+        sequence = self.holders[length].pop(cursor)
+        if not self.holders[length]:
+            del self.holders[length]
+        return sequence
+
+    def add_checkpoint(self, checkpoint: "Checkpoint") -> None:
+        insort(self.checkpoints, checkpoint, key=by_length)
+
+    def remove_checkpoint(self, checkpoint: "Checkpoint") -> None:
+        self.checkpoints.remove(checkpoint)
+
+    def _first(self) -> tuple[int, list[Mark]]:
+        """Its first token, and that token's mark if it has one."""
+        return self.tokens.at(0), between(self.marks, self.start, self.start + 1)
 
 
 class PrefixCursor:
@@ -197,7 +195,7 @@ class PrefixCursor:
     def checkpoints(self) -> Iterator["Checkpoint"]:
         """Those on the way here, the nearest first."""
         for node, stop in self.path():
-            yield from reversed(_split_list(node.checkpoints, stop)[0])
+            yield from (each for each in reversed(node.checkpoints) if each.length <= stop)
 
     def last_checkpoint(self, most: int) -> "Checkpoint | None":
         """The nearest checkpoint on the way here that has at most `most` tokens."""
@@ -209,19 +207,40 @@ class PrefixCursor:
             node = node.parent
         return node.checkpoints[count - 1]
 
-    def last_landmark(self) -> "Landmark | None":
-        for node, stop in self.path():
-            if count := bisect_right(node.landmarks, stop, key=by_length):
-                return node.landmarks[count - 1]
-        return None
+
+class CheckpointReason(IntEnum):
+    """Why a checkpoint was taken. The first two are the weakest."""
+
+    PERIODIC = 0
+    """Its length is a multiple of `checkpoint_interval`."""
+    UNPINNED = 1
+    """A sequence had pinned it, and has moved its pin."""
+    PINNED = 2
+    """A sequence had pinned it until its release."""
+    PLANNED = 3
+    """The policy or the caller asked for it, or a prompt has resumed there."""
+    RELEASED = 4
+    """A sequence ended there."""
+    RESTORED = 5
+    """It came from a file or a store."""
 
 
-def _split_buffer(buffer: Buffer, size: int) -> tuple[Buffer, Buffer]:
-    tail = Buffer(buffer.values[size:])
-    buffer.keep(0, size)
-    return buffer, tail
+@dataclass(eq=False, slots=True)
+class Checkpoint:
+    """The cells that a sequence had in each window or recurrent pool, at one length."""
 
+    cursor: PrefixCursor
+    length: int
+    spans: dict[CellArray, Span]
+    reason: CheckpointReason
 
-def _split_list(hanging: list[Any], length: int) -> tuple[list[Any], list[Any]]:
-    count = bisect_right(hanging, length, key=by_length)
-    return hanging[:count], hanging[count:]
+    @property
+    def is_routine(self) -> bool:
+        """Whether nothing in particular is expected to resume here."""
+        return self.reason <= CheckpointReason.UNPINNED
+
+    def add_reason(self, reason: CheckpointReason) -> None:
+        self.reason = max(self.reason, reason)
+
+    def before(self) -> "Checkpoint | None":
+        return self.cursor.last_checkpoint(self.length - 1)

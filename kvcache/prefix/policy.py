@@ -1,94 +1,106 @@
-"""Which cached prefix to shorten next: the order of the prefix tree's leaves."""
+"""What the books tell a policy, and the two questions that they ask it.
 
-import itertools
-from collections.abc import Iterator
-from operator import attrgetter
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+The questions are where to take a checkpoint, and what to evict. No answer can make a hit wrong.
+These base classes are complete, trivial policies. The `policy` package has the default ones, which
+keep their own records.
+"""
 
-from sortedcontainers import SortedKeyList
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import NamedTuple, Protocol
 
 from kvcache.prefix.chain import HashChain
-
-if TYPE_CHECKING:
-    from kvcache.prefix.node import Node
-
-Stamp: TypeAlias = tuple[int, int]
-"""What a policy notes on a node, to judge it by later: a class of prefix, and a time."""
-UNSTAMPED: Stamp = (0, 0)
+from kvcache.prefix.node import Checkpoint, CheckpointReason, Node, PrefixCursor
+from kvcache.reuse import Reuse
 
 
-class FinishedRequest(NamedTuple):
-    """A request that has ended, and whose first `length` tokens are cached."""
+class Request(Protocol):
+    """A live sequence, as far as a policy may look. `SequenceState` says what each field means."""
 
     chain: HashChain
-    length: int
-    matched: int
-    """How much of it was cached when it began."""
-    prompt: int
-    """Where its prompt ended, less the last token."""
+    cursor: PrefixCursor
+    prompt_length: int
+    reusable_length: int
+    reuse_limit: int
+    reuse: Reuse
 
 
-class EvictionPolicy:
-    """Owns the order of the idle leaves: the least worth first, then the least recently used.
+class TreeObserver:
+    """Is told how the tree's shape changes, so that it can keep records by node."""
 
-    In this class all leaves are worth the same, so it is LRU. A subclass stamps the parts of each
-    finished request, and says what a stamp is worth. Each method is O(log leaves).
+    def on_split(self, head: Node, tail: Node) -> None:
+        """The new node `head` has taken the first tokens of `tail`."""
 
-    A use is noted only on the prefix's last node. A parent inherits that time from its last child.
+    def on_join(self, head: Node, tail: Node) -> None:
+        """`head` has taken all the tokens of its only child `tail`, which is gone."""
+
+    def on_shorten(self, leaf: Node) -> None:
+        """A leaf has lost its last tokens. If it has none left, it is gone."""
+
+
+class EvictionPolicy(TreeObserver):
+    """Chooses the cached prefix to shorten next. This one takes any leaf that may be shortened."""
+
+    def next_victim(self, evictable: Collection[Node]) -> Node:
+        return next(iter(evictable))
+
+    def is_disposable(self, branch: Node) -> bool:
+        """Whether to drop an idle side branch at once, to keep a long path quick to match."""
+        return False
+
+    def on_evictable(self, node: Node, is_evictable: bool) -> None:
+        """A node has become an idle leaf, or has stopped being one."""
+
+    def on_use(self, node: Node) -> None:
+        """The prefix that ends with this node has just been used."""
+
+    def on_reject(self, node: Node) -> None:
+        """A node's tokens were a rejected draft, or the end of a dead beam."""
+
+    def on_finish(self, request: Request, split: Callable[[PrefixCursor], Node]) -> None:
+        """A request has ended. `split` gives the node that ends at a cursor, and makes one."""
+
+
+class CheckpointPolicy(TreeObserver):
+    """Chooses checkpoints. This one takes only those that the caller names, and evicts the oldest.
+
+    The books also keep one wherever a sequence resumes or ends, since that costs no pass.
     """
 
-    def __init__(self) -> None:
-        self._leaves: SortedKeyList[Node, tuple[float, int]] = SortedKeyList(
-            key=attrgetter("worth", "last_used")
-        )
-        self._clock = itertools.count(1)
+    def plan(self, request: Request, match: PrefixCursor, hints: list[int]) -> Iterable[int]:
+        """The lengths at which a new request should take checkpoints."""
+        return hints
 
-    def __len__(self) -> int:
-        return len(self._leaves)
+    def replan(self, request: Request) -> Iterable[int]:
+        """More such lengths, for a request that has caught up with others."""
+        return ()
 
-    def __iter__(self) -> Iterator["Node"]:
-        return iter(self._leaves)
+    def victims(self, kept: Collection[Checkpoint]) -> Iterator[Checkpoint]:
+        """Each checkpoint, in the order in which to evict them. Any may go between two turns."""
+        return iter(list(kept))
 
-    def first(self) -> "Node":
-        return self._leaves[0]
-
-    def add(self, leaf: "Node") -> None:
-        self._value(leaf)
-        self._leaves.add(leaf)
-        leaf.is_listed = True
-
-    def discard(self, node: "Node") -> None:
-        if node.is_listed:
-            self._leaves.remove(node)
-            node.is_listed = False
-
-    def touch(self, node: "Node") -> None:
-        self._set_last_used(node, next(self._clock))
-
-    def demote(self, node: "Node") -> None:
-        """Put a node first in line, as one that was never used."""
-        self._set_last_used(node, 0)
-
-    def stamps(self, request: FinishedRequest) -> dict[int, Stamp]:
-        """By rising length, the stamp for the tokens up to there. The last length is its own."""
-        return {}
-
-    def worth(self, stamp: Stamp) -> float:
+    def hit_probability(self, checkpoint: Checkpoint) -> float:
+        """The likeliest are saved with a sequence."""
         return 0.0
 
-    def _set_last_used(self, node: "Node", when: int) -> None:
-        was_listed = node.is_listed
-        self.discard(node)
-        node.last_used = when
-        if was_listed:
-            self.add(node)
+    def on_checkpoint(
+        self, request: Request, checkpoint: Checkpoint, reason: CheckpointReason
+    ) -> None:
+        """A request has taken a checkpoint, or has found one there already."""
 
-    def _value(self, leaf: "Node") -> None:
-        leaf.worth = self.worth(leaf.stamp) if leaf.last_used else 0.0
+    def on_remove(self, checkpoint: Checkpoint) -> None:
+        """A checkpoint is about to go."""
 
-    def _revalue(self) -> None:
-        leaves = list(self._leaves)
-        self._leaves.clear()
-        for leaf in leaves:
-            self._value(leaf)
-        self._leaves.update(leaves)
+    def on_fork(self, request: Request, fork: Request) -> None:
+        """A second request goes on from the same tokens."""
+
+    def on_release(self, request: Request, is_kept: bool) -> None:
+        """A request has ended. One that is not kept says nothing about later prompts."""
+
+
+class Policies(NamedTuple):
+    eviction: EvictionPolicy
+    checkpoints: CheckpointPolicy
+
+
+def trivial_policies() -> Policies:
+    return Policies(EvictionPolicy(), CheckpointPolicy())

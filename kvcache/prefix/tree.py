@@ -3,55 +3,55 @@
 A digest picks the branch, in O(1) however many prompts part there, and then the tokens are
 compared. So are the *marks*, which note a salt, an image or unusual positions. A hash collision can
 therefore cost a miss but never gives a wrong hit. Each prefix is in the tree once, with the cells
-that were committed first.
+that were published first.
 
 A live sequence *holds* its place in the tree. Nodes know their holders, so nothing has to ask every
 sequence where it is.
 """
 
 import itertools
-from bisect import insort
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from kvcache._util.arrays import NOTHING, Ints
-from kvcache.cells.refs import CellRefs
-from kvcache.cells.table import CellTable, Span
+from kvcache.cells.array import CellArray
+from kvcache.cells.table import BlockTable, Span
 from kvcache.errors import audit
 from kvcache.prefix.chain import HashChain, between
-from kvcache.prefix.node import Node, PrefixCursor, by_length
-from kvcache.prefix.policy import EvictionPolicy, Stamp
-
-if TYPE_CHECKING:
-    from kvcache.prefix.checkpoints import Checkpoint
+from kvcache.prefix.held import HeldTokens
+from kvcache.prefix.node import Checkpoint, Node, PrefixCursor, by_length
+from kvcache.prefix.policy import EvictionPolicy, Request, TreeObserver
 
 _LONG_PATH = 32  # nodes
-_STUB = 256  # tokens
-_MOST_STUBS = 16  # at one node; where more prompts part, they are not looked through
+_MOST_SIDE_BRANCHES = 16  # at one node; where more prompts part, they are not looked through
 
 
 class PrefixTree:
-    """Owns the nodes, and one cached reference to each of their cells.
+    """Owns the nodes, and one cached reference to each of their cells in the full pool's `array`.
 
-    `refs` is the full pool's, if the model has one. `lost` is told of each checkpoint whose
-    prefix leaves the tree. If `checkpoints_hold`, that never happens by eviction.
+    `on_cut` must detach a checkpoint whose prefix is leaving the tree. In a model with no full pool
+    the tree is only a way to find checkpoints, so eviction spares their prefixes.
     """
 
     def __init__(
         self,
-        refs: CellRefs | None,
-        lost: Callable[["Checkpoint"], None],
+        array: CellArray | None,
         policy: EvictionPolicy,
-        checkpoints_hold: bool = False,
+        observers: Iterable[TreeObserver] = (),
+        on_cut: Callable[[Checkpoint], None] = lambda checkpoint: None,
     ) -> None:
-        self.refs = refs
-        self.root = Node()
-        self.policy = policy
+        self.array, self.policy, self.root = array, policy, Node()
         self.size = 0  # in tokens
-        self.held = 0  # the tokens on the way to some holder; counted only without `refs`
-        self._lost, self._checkpoints_hold = lost, checkpoints_hold
+        self.evictable: dict[Node, None] = {}  # the leaves whose last tokens nothing holds
+        self._held = HeldTokens()  # counted only without an array
+        self._observers = [policy, *observers, *([] if array else [self._held])]
+        self._on_cut = on_cut
+
+    @property
+    def idle(self) -> int:
+        """The tokens that lie on the way to no holder and no checkpoint. Only without an array."""
+        return self.size - self._held.total
 
     # Finding
 
@@ -78,34 +78,33 @@ class PrefixTree:
     # Adding
 
     def insert(
-        self, chain: HashChain, stop: int, known: PrefixCursor, table: CellTable | None = None
+        self, chain: HashChain, stop: int, known: PrefixCursor, table: BlockTable | None = None
     ) -> PrefixCursor:
         """Cache the first `stop` tokens. Those not cached yet get their cells from `table`."""
         known = self.match(chain, stop, known)
         if known.length >= stop:
             return known
-        leaf = parent = self._split_at(known)
+        leaf = parent = self.split(known)
         if parent.children or parent is self.root:
             if (child := parent.add_child(chain)) is None:
                 return known
-            self.policy.touch(leaf := child)
-        self._append(leaf, chain, stop, table)
-        self._refresh(leaf)
+            self.policy.on_use(leaf := child)
+        self._extend(leaf, chain, stop, table)
+        self.refresh(leaf)
         return PrefixCursor(leaf, stop)
 
     def advance(
-        self, holder: PrefixCursor, chain: HashChain, stop: int, table: CellTable | None
+        self, holder: PrefixCursor, chain: HashChain, stop: int, table: BlockTable | None
     ) -> None:
         """`insert` a live sequence's new tokens, and move its cursor to their end."""
         node, at = holder.find()
-        if 0 < at == node.stop < stop and not node.children and len(node.holders[at]) == 1:
-            # A decoding sequence is alone at the end of a leaf, and just appends to it.
-            self._append(node, chain, stop, table)
-            node.holders[stop] = node.holders.pop(at)
+        if 0 < at == node.stop < stop and not node.children:
+            self._extend(node, chain, stop, table)  # the usual case: it is at the end of a leaf
+            node.add_holder(stop, holder, node.remove_holder(at, holder))
             holder.point_at(node, stop)
-            if not self.refs:
-                self._count_held(node)
-        else:
+            if not self.array:
+                self.refresh(node)
+        elif at < stop:
             self.move(holder, self.insert(chain, stop, holder, table))
 
     def swap_cells(self, cursor: PrefixCursor, span: Span) -> None:
@@ -113,92 +112,99 @@ class PrefixTree:
 
         Cells that a live sequence still uses stay, since letting them go would free nothing.
         """
-        assert self.refs
+        assert self.array
         for node, stop in cursor.path():
             if stop <= span.start:
                 return
             start, new = span.between(node.start, stop)
             own = node.cells.values[start - node.start : stop - node.start]
-            idle = ~self.refs.in_use(own)
-            self.refs.uncache(own[idle])
+            idle = ~self.array.in_use(own)
+            self.array.uncache(own[idle])
             own[idle] = new[idle]
-            self.refs.cache(own[idle])
+            self.array.cache(own[idle])
+
+    def split(self, cursor: PrefixCursor) -> Node:
+        """The node that ends at `cursor`, split off if need be."""
+        node, at = cursor.find()
+        if at == node.stop:
+            return node
+        head = node.split(at)
+        for observer in self._observers:
+            observer.on_split(head, node)
+        return head
 
     # Holders and checkpoints
 
     def hold(self, cursor: PrefixCursor, sequence: object) -> None:
         """Spare a prefix from eviction. From now on only the tree may move the cursor."""
         node, length = cursor.find()
-        node.holders.setdefault(length, {})[cursor] = sequence
-        self._refresh(node)
+        node.add_holder(length, cursor, sequence)
+        self.refresh(node)
 
-    def let_go(self, holder: PrefixCursor) -> None:
+    def release(self, holder: PrefixCursor) -> object:
+        """Undo `hold`, and return the sequence."""
         node, length = holder.find()
-        del node.holders[length][holder]
-        if not node.holders[length]:
-            del node.holders[length]
-            self._refresh(node)
+        sequence = node.remove_holder(length, holder)
+        if length not in node.holders:
+            self.refresh(node)
+        return sequence
 
     def move(self, holder: PrefixCursor, to: PrefixCursor) -> None:
-        node, length = holder.find()
-        if (place := to.find()) != (node, length):
-            sequence = node.holders[length][holder]
-            self.let_go(holder)
+        if (place := to.find()) != holder.find():
+            sequence = self.release(holder)
             holder.point_at(*place)
             self.hold(holder, sequence)
 
-    def hang(self, checkpoint: "Checkpoint") -> None:
-        node, _ = checkpoint.cursor.find()
-        insort(node.checkpoints, checkpoint, key=by_length)
-        if self._checkpoints_hold:
-            self._refresh(node)
+    def attach_checkpoint(self, checkpoint: Checkpoint) -> None:
+        (node := checkpoint.cursor.find()[0]).add_checkpoint(checkpoint)
+        if not self.array:
+            self.refresh(node)
 
-    def take_down(self, checkpoint: "Checkpoint") -> None:
-        node, _ = checkpoint.cursor.find()
-        node.checkpoints.remove(checkpoint)
-        if self._checkpoints_hold:
-            self._refresh(node)
+    def detach_checkpoint(self, checkpoint: Checkpoint) -> None:
+        (node := checkpoint.cursor.find()[0]).remove_checkpoint(checkpoint)
+        if not self.array:
+            self.refresh(node)
 
     def held_to(self, node: Node) -> int:
-        """The index up to which what hangs on a node needs its tokens."""
+        """The index up to which a node's tokens may not be evicted, for what is filed on it."""
         length = max(node.holders) if node.holders else node.start
-        if self._checkpoints_hold and node.checkpoints:
+        if node.checkpoints and not self.array:
             return max(length, node.checkpoints[-1].length)
         return length
 
-    # Noting uses
+    def refresh(self, node: Node) -> None:
+        """After a node's tokens, children or holders have changed."""
+        held_to = self.held_to(node) if not (node.children and self.array) else node.stop
+        self.set_evictable(node, not node.children and held_to < node.stop)
+        if not self.array:
+            self._held.recount(node, self.held_to)
 
-    def touch(self, cursor: PrefixCursor, stamps: Mapping[int, Stamp]) -> None:
-        """Note that a prefix was used just now, and that what follows it was not.
+    def set_evictable(self, node: Node, is_evictable: bool) -> None:
+        if is_evictable != (node in self.evictable):
+            if is_evictable:
+                self.evictable[node] = None
+            else:
+                del self.evictable[node]
+            self.policy.on_evictable(node, is_evictable)
 
-        `stamps` has, by rising length, the stamp for the tokens up to there.
-        """
-        self._split_at(cursor)
-        self.straighten(cursor)
-        node = end = cursor.find()[0]
-        stops = [0, *stamps]
-        while stops[1:]:
-            stamp, start = stamps[stops.pop()], stops[-1]
+    # Telling the policy
+
+    def finish(self, request: Request, is_kept: bool) -> None:
+        """A request has used its prefix just now, and not what follows that."""
+        self.split(request.cursor)
+        self.compact_path(request.cursor)
+        if is_kept:
+            self.policy.on_finish(request, self.split)
+        self.policy.on_use(request.cursor.find()[0])
+
+    def reject(self, cursor: PrefixCursor, start: int) -> None:
+        """A prefix's tokens from index `start` on were a rejected draft, or a dead beam's."""
+        if start < cursor.length:
+            node = self.split(cursor)
+            self.split(cursor.back_to(start))
             while node.stop > start:
-                if node.start < start:
-                    node.split(start)
-                node.stamp, node = stamp, node.parent
-        self.policy.touch(end)
-
-    def settle(self, cursor: PrefixCursor) -> None:
-        """Note that a request ended with this prefix, so that no part of it is a stub."""
-        for node, stop in cursor.path():
-            if node.settled >= stop:
-                return
-            node.settled = stop
-
-    def demote(self, cursor: PrefixCursor, start: int) -> None:
-        """Have a prefix's tokens from index `start` on evicted first, unless others go on there."""
-        node = self._split_at(cursor)
-        self._split_at(cursor.back_to(start))
-        while node.stop > start:
-            self.policy.demote(node)
-            node = node.parent
+                self.policy.on_reject(node)
+                node = node.parent
 
     # Removing
 
@@ -206,119 +212,79 @@ class PrefixTree:
         """Drop the node's tokens from index `length` on, and everything below it."""
         if node.children:
             for below in reversed(list(node.subtree())[1:]):
-                self._trim(below, below.start)
+                self._shorten(below, below.start)
         if node is not self.root:
-            self._trim(node, length)
+            self._shorten(node, length)
 
-    def straighten(self, cursor: PrefixCursor) -> None:
-        """Each node costs time to match. On a long path, drop the stubs and join what is left.
-
-        A *stub* is a short branch that no request ended in: a rejected draft, or a dead beam.
-        """
+    def compact_path(self, cursor: PrefixCursor) -> None:
+        """Each node costs time to match. On a long path, drop side branches and join the rest."""
         path = [node for node, _ in cursor.path()]
         if len(path) <= _LONG_PATH:
             return
-        top = path[-2]
+        head = path[-2]
         for node in reversed(path[:-2]):
-            if len(top.children) <= _MOST_STUBS:
-                for side in [each for each in top.children.values() if each is not node]:
-                    if _is_stub(side):
+            if len(head.children) <= _MOST_SIDE_BRANCHES:
+                for side in [each for each in head.children.values() if each is not node]:
+                    is_idle = (not each.holders for each in side.subtree())
+                    if self.policy.is_disposable(side) and all(is_idle):
                         self.cut(side, side.start)
-            if len(top.children) == 1:
-                self.policy.discard(node)
-                top.absorb(node)
-                self._refresh(top)
+            if len(head.children) == 1:
+                self.set_evictable(node, False)
+                head.join(node)
+                for observer in self._observers:
+                    observer.on_join(head, node)
+                self.refresh(head)
             else:
-                top = node
+                head = node
 
     def check(self) -> Ints:
         """Audit the tree, and return the cells that it holds."""
-        nodes = list(self.root.subtree())[1:]
-        for node in nodes:
+        nodes, held = list(self.root.subtree())[1:], dict[Node, int]()
+        for node in reversed(nodes):
             audit(len(node.tokens) == node.stop - node.start > 0, "nodes have their tokens")
             audit(node.start == node.parent.stop, "nodes follow their parents")
             audit(node.parent.children.get(node.key) is node, "nodes are under their keys")
-            audit(len(node.cells) == (len(node.tokens) if self.refs else 0), "tokens have cells")
+            audit(len(node.cells) == (len(node.tokens) if self.array else 0), "tokens have cells")
             audit(node.marks == between(node.marks, node.start, node.stop), "marks are in place")
-            for hanging in (node.checkpoints, node.landmarks):
-                lengths = [node.start, *map(by_length, hanging), node.stop + 1]
-                audit(all(a < b for a, b in itertools.pairwise(lengths)), "all hangs in order")
-            audit(node.is_listed == self._is_evictable(node), "idle leaves can be evicted")
-            if not self.refs:
-                is_passed = any(child.held for child in node.children.values())
-                stop = node.stop if is_passed else self.held_to(node)
-                audit(node.held == stop - node.start, "held tokens are counted")
+            lengths = [node.start, *map(by_length, node.checkpoints), node.stop + 1]
+            audit(all(a < b for a, b in itertools.pairwise(lengths)), "checkpoints are in order")
+            is_passed = any(held[child] for child in node.children.values())
+            held[node] = (node.stop if is_passed else self.held_to(node)) - node.start
+        leaves = {node for node in nodes if not node.children and self.held_to(node) < node.stop}
+        audit(leaves == self.evictable.keys(), "idle leaves can be evicted")
         audit(self.size == sum(len(node.tokens) for node in nodes), "the tree's size is right")
-        audit(self.held == sum(node.held for node in nodes), "the held tokens add up")
-        audit({node for node in nodes if node.is_listed} == set(self.policy), "leaves are listed")
+        audit(self.array or self._held.total == sum(held.values()), "held tokens are counted")
         return np.concatenate([NOTHING, *(node.cells.values for node in nodes)])
 
-    def _append(self, leaf: Node, chain: HashChain, stop: int, table: CellTable | None) -> None:
-        at = leaf.stop
-        if table is not None:
-            cells, size = table.cells(at, stop), table.refs.page_size
-            if at % size and leaf.cells.last() + 1 != cells[0]:
+    def _extend(self, leaf: Node, chain: HashChain, stop: int, table: BlockTable | None) -> None:
+        at, cells = leaf.stop, table.cells(leaf.stop, stop) if table else []
+        if table:
+            if (offset := at % table.array.page_size) and leaf.cells.last() + 1 != cells[0]:
                 # The sequence copied the page that it went on in. Keep just the copy.
-                self.swap_cells(PrefixCursor(leaf, at), table.between(at - at % size, at))
-            leaf.cells.extend(cells)
-            table.refs.cache(cells)
-        leaf.tokens.extend(chain.tokens.between(at, stop))
-        leaf.marks += chain.marks(at, stop)
-        leaf.stop = stop
+                self.swap_cells(PrefixCursor(leaf, at), table.between(at - offset, at))
+            table.array.cache(cells)
+        leaf.extend(chain, stop, cells)
         self.size += stop - at
 
-    def _split_at(self, cursor: PrefixCursor) -> Node:
-        """The node that ends at `cursor`, split off if need be."""
-        node, at = cursor.find()
-        return node if at == node.stop else node.split(at)
-
-    def _trim(self, leaf: Node, length: int) -> None:
+    def _shorten(self, leaf: Node, length: int) -> None:
         self.size -= leaf.stop - length
         while leaf.checkpoints and leaf.checkpoints[-1].length > length:
-            self._lost(leaf.checkpoints[-1])
+            self._on_cut(leaf.checkpoints[-1])
         for beyond in [at for at in leaf.holders if at > length]:
             for holder in list(leaf.holders[beyond]):
                 self.move(holder, PrefixCursor(leaf, length))
-        if self.refs:
-            self.refs.uncache(leaf.cells_from(length))
+        if self.array:
+            self.array.uncache(leaf.cells_from(length))
         leaf.shorten(length)
-        self._refresh(leaf)
+        self.refresh(leaf)
+        for observer in self._observers:
+            observer.on_shorten(leaf)
         if length == leaf.start:
             parent = leaf.parent
-            del parent.children[leaf.key]
-            parent.last_used = max(parent.last_used, leaf.last_used)
             if not parent.children:
-                self._refresh(parent)
-            elif self.refs and (offset := parent.stop % self.refs.page_size):
+                self.refresh(parent)
+            elif self.array and (offset := parent.stop % self.array.page_size):
                 # The parent may end in the leaf's page. Another child's page has the same rows.
                 cell = next(iter(parent.children.values())).cells.at(0)
                 same_rows = Span(parent.stop - offset, np.arange(cell - offset, cell))
                 self.swap_cells(PrefixCursor(parent, parent.stop), same_rows)
-
-    def _is_evictable(self, node: Node) -> bool:
-        return not node.children and self.held_to(node) < node.stop
-
-    def _refresh(self, node: Node) -> None:
-        """After a node's tokens, children or holders have changed."""
-        if not self._is_evictable(node):
-            self.policy.discard(node)
-        elif not node.is_listed:
-            self.policy.add(node)
-        if not self.refs:
-            self._count_held(node)
-
-    def _count_held(self, node: Node) -> None:
-        while node is not self.root:
-            before = node.held
-            node.held = (node.stop if node.held_children else self.held_to(node)) - node.start
-            self.held += node.held - before
-            if bool(node.held) == bool(before):
-                return
-            node = node.parent
-            node.held_children += -1 if before else 1
-
-
-def _is_stub(top: Node) -> bool:
-    if top.settled > top.start:
-        return False
-    return not any(node.holders or node.stop - top.start > _STUB for node in top.subtree())

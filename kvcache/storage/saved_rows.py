@@ -8,16 +8,16 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from kvcache._util.arrays import NOTHING, Array, Ints
-from kvcache.cells.index import PositionRuns
-from kvcache.cells.refs import CellRefs
-from kvcache.cells.table import CellTable, Span
+from kvcache.cells.array import CellArray
+from kvcache.cells.positions import Positions
+from kvcache.cells.table import BlockTable, Span
 from kvcache.core.pools import Pool
 from kvcache.core.prefix_cache import PrefixCache
 from kvcache.core.resume import ResumeSearch, ResumeSource
 from kvcache.core.sequence_state import SequenceState
 from kvcache.tensors.pools import Tensors
 
-Held: TypeAlias = Mapping[CellRefs, Span | CellTable]
+Held: TypeAlias = Mapping[CellArray, Span | BlockTable]
 """Some cells in each of some pools."""
 
 
@@ -98,14 +98,15 @@ class SavedRows:
         self.start, self.stop = min(max(self.start, start), stop), stop
         return self
 
-    def as_held_at(self, runs: PositionRuns, length: int) -> "SavedRows":
+    def as_held_at(self, runs: Positions, length: int) -> "SavedRows":
         """Keep no more than a live sequence of `length` tokens would hold."""
         return self.narrow(self.pool.first_kept(runs, length), length)
 
-    def append_to(self, table: CellTable, prefixes: PrefixCache) -> bool:
+    def append_to(self, table: BlockTable, prefixes: PrefixCache) -> bool:
         """Add the rows, which must fit, to a table. Add none if some cannot be read."""
-        prefixes.make_room(table.refs, len(self))
-        cells, missing = table.grow(len(self)), len(self) * len(self._targets)
+        prefixes.make_room(table.array, len(self))
+        table.grow(self.stop)
+        cells, missing = table.between(self.start, self.stop).cells, len(self) * len(self._targets)
         wanted = [
             part
             for part in self._contents.parts
@@ -128,17 +129,17 @@ class SavedRows:
 
 def search(sequence: SequenceState, saved: Iterable[SavedRows], shared: int) -> ResumeSearch:
     """Which lengths these rows can serve, asked before they have any cells."""
-    spans = {each.pool.refs: Span(each.start, np.empty(len(each), np.int64)) for each in saved}
+    spans: Held = {each.pool: Span(each.start, np.empty(len(each), np.int64)) for each in saved}
     return sequence.search([ResumeSource(shared, spans)], follows_prompt=True)
 
 
-def load(saved: list[SavedRows], prefixes: PrefixCache) -> dict[CellRefs, CellTable]:
+def load(saved: list[SavedRows], prefixes: PrefixCache) -> dict[CellArray, BlockTable]:
     """A table for each pool; or none, if live sequences hold the room or a part cannot be read."""
-    if any(len(each) > each.pool.refs.available for each in saved):
+    if any(len(each) > each.pool.available for each in saved):
         return {}
-    tables = [CellTable(each.pool.refs, Span(each.start, NOTHING)) for each in saved]
+    tables = [BlockTable(each.pool, Span(each.start, NOTHING)) for each in saved]
     if all(each.append_to(table, prefixes) for each, table in zip(saved, tables, strict=True)):
-        return {table.refs: table for table in tables}
+        return {table.array: table for table in tables}
     for table in tables:
         table.release()
     return {}
@@ -152,7 +153,7 @@ def fits(rows: Array, target: Array) -> bool:
 
 def _spans(tensors: Tensors, held: Held) -> Iterator[tuple[dict[str, Array], Span]]:
     for pool in tensors.pools:
-        if (own := held.get(pool.refs)) is not None:
+        if (own := held.get(pool)) is not None:
             yield tensors.by_name(pool), own.between(own.start, own.stop)
 
 

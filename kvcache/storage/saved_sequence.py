@@ -7,9 +7,9 @@ import numpy as np
 
 from kvcache._util import inputs
 from kvcache._util.arrays import Array
+from kvcache.cells.array import CellArray
 from kvcache.cells.index import PositionIndex
-from kvcache.cells.refs import CellRefs
-from kvcache.cells.table import CellTable, Span
+from kvcache.cells.table import BlockTable, Span
 from kvcache.core.bidirectional import Bidirectional
 from kvcache.core.manager import Manager
 from kvcache.core.offsets import UNMOVED, KeyOffsets
@@ -18,8 +18,7 @@ from kvcache.core.prefix_cache import PrefixCache
 from kvcache.core.sequence_state import Pin, SequenceState
 from kvcache.errors import CorruptDataError, UnsupportedError
 from kvcache.prefix.chain import HashChain, Media
-from kvcache.prefix.forecast import Turn
-from kvcache.prefix.habits import FollowUp
+from kvcache.prefix.node import CheckpointReason
 from kvcache.reuse import Reason, Reuse
 from kvcache.storage import saved_rows
 from kvcache.storage.record import Record
@@ -31,10 +30,10 @@ KIND = "sequence"
 
 
 def to_record(manager: Manager, tensors: Tensors, sequence: SequenceState) -> Record:
-    manager.require_idle(sequence)
+    sequence.require_idle()
     model, index = signature(tensors.layout), sequence.index
     kept = manager.prefixes.worth_saving(sequence)
-    parts: dict[str, Mapping[CellRefs, Span | CellTable]] = {"rows": index.tables}
+    parts: dict[str, Mapping[CellArray, Span | BlockTable]] = {"rows": index.tables}
     parts |= {f"checkpoint.{each.length}": each.spans for each in kept}
     if sequence.pin:
         parts["pin"] = sequence.pin.tables
@@ -55,12 +54,14 @@ def to_record(manager: Manager, tensors: Tensors, sequence: SequenceState) -> Re
         "scope": scope.hex(),
         "marks": [[at, context.hex()] for at, context in marks],
         "media": [[item.start, item.stop] for item in sequence.media],
-        "due": list(sequence.schedule.lengths),
-        "checkpoints": [[each.length, 1 if each.is_periodic else None] for each in kept],
+        "due": list(sequence.due),
+        "checkpoints": [[each.length, 1 if each.is_routine else None] for each in kept],
         "pin": sequence.pin and sequence.pin.length,
     }
     if sequence.bidirectional:
         fields["bidirectional"] = [list(span) for span in sequence.bidirectional]
+    if sequence.reuse_limit < sequence.reusable_length:
+        fields["reuse_limit"] = sequence.reuse_limit
     if sequence.key_offsets:
         fields["offsets"] = np.column_stack(sequence.key_offsets).tolist()
     return Record(KIND, fields, arrays)
@@ -90,8 +91,7 @@ def restore(
     for each in own:
         each.pool.require_room(len(each), "the saved sequence")
 
-    for table in saved_rows.load(own, prefixes).values():
-        sequence.index.set_table(table)
+    sequence.index.set_tables(saved_rows.load(own, prefixes).values())
     manager.admit(sequence)
     prefixes.publish(sequence)
     _restore_checkpoints(prefixes, tensors, sequence, saved, pin, kept)
@@ -108,7 +108,7 @@ def _restore_checkpoints(
 ) -> None:
     """As far as there is room. The one that a resend needs goes last, so that it stays."""
 
-    def loaded(part: str, length: int) -> dict[CellRefs, CellTable]:
+    def loaded(part: str, length: int) -> dict[CellArray, BlockTable]:
         found = _rows(tensors, sequence, saved, part, length, prefixes.bounded)
         return saved_rows.load(found or [], prefixes)
 
@@ -118,8 +118,8 @@ def _restore_checkpoints(
     for length, is_periodic in sorted(kept, key=lambda each: each[0] == sequence.reusable_length):
         published = prefixes.takes_checkpoints and length <= sequence.cursor.length
         if published and (tables := loaded(f"checkpoint.{length}", length)):
-            checkpoint = prefixes.adopt(sequence.cursor.back_to(length), tables, is_periodic)
-            prefixes.forecast.note_checkpoint(sequence.turn, checkpoint)
+            reason = CheckpointReason.PERIODIC if is_periodic else CheckpointReason.RESTORED
+            prefixes.adopt(sequence, sequence.cursor.back_to(length), tables, reason)
 
 
 def _rows(
@@ -163,23 +163,26 @@ def _sequence(
     if spans.around(length):
         raise ValueError("it ends inside a bidirectional span")
     resend = inputs.integer("resend_length", fields["resend_length"])
-    index, settings = PositionIndex(), manager.settings
+    index, settings = PositionIndex([*manager.pools]), manager.settings
     index.record(tokens, positions)
     sequence = SequenceState(
+        pools=manager.pools,
         index=index,
         chain=HashChain(index.tokens, settings.block_size, bytes.fromhex(fields["scope"]), marks),
         cursor=manager.prefixes.tree.start(),
         prompt_length=prompt_length,
         reusable_length=resend,
+        reuse_limit=inputs.integer("reuse_limit", fields.get("reuse_limit", resend), 0, resend),
         media=tuple(Media(int(start), int(stop), b"") for start, stop in fields["media"]),
         bidirectional=spans,
-        turn=Turn(partings={FollowUp.RESEND: resend}),
         length=length,
+        reserved_to=length,
         reuse=Reuse(0, 0, Reason.COLD if settings.prefix_caching else Reason.DISABLED),
         private_from=_length(fields, "edited", length, optional=True),
         key_offsets=_key_offsets(fields, length),
     )
-    manager.schedule_checkpoints(sequence, inputs.ids("checkpoint lengths", fields["due"]).tolist())
+    due = inputs.lengths("checkpoint lengths", fields["due"])
+    sequence.plan_checkpoints(due if manager.prefixes.takes_checkpoints else ())
     return sequence
 
 

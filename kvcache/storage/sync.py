@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from kvcache._util.arrays import Mask
-from kvcache.cells.table import CellTable, Span
+from kvcache.cells.table import BlockTable, Span
 from kvcache.core.pools import Pool
 from kvcache.core.prefix_cache import PrefixCache
 from kvcache.core.resume import ResumeSource
@@ -68,16 +68,14 @@ class StoreSync:
     ) -> tuple[int, str]:
         self._store.start_lookup()
         catalogue = Catalogue(self._store, self._scope, sequence.chain, self._tensors)
-        matched, pieces = catalogue.match(
-            cursor.length, sequence.reusable_length, self._token_bytes
-        )
+        matched, pieces = catalogue.match(cursor.length, sequence.reuse_limit, self._token_bytes)
         length, rows = self._checkpoint(prefixes, sequence, catalogue, cursor, matched)
         cursor = self._extend(prefixes, sequence, cursor, length, pieces(length))
         if cursor.length < length:  # a piece was damaged, or live sequences hold the room
             matched = cursor.length
             length, rows = self._checkpoint(prefixes, sequence, catalogue, cursor, matched)
         if tables := saved_rows.load(rows, prefixes):
-            prefixes.adopt(cursor.back_to(length), tables)
+            prefixes.adopt(sequence, cursor.back_to(length), tables)
         return sequence.bidirectional.floor(
             matched
         ) if prefixes.bounded else 0, self._store.breaker.latest_fault()
@@ -110,7 +108,7 @@ class StoreSync:
                 yield stored[key]
             else:
                 start, stop = number * size, min((number + 1) * size, length)
-                spans = {refs: span.between(start, stop) for refs, span in cached.items()}
+                spans = {pool: span.between(start, stop) for pool, span in cached.items()}
                 yield catalogue.piece(start, stop, resumed_at, spans)
             yield from within.get(number, ())
 
@@ -166,10 +164,10 @@ class StoreSync:
         if pool is None or length <= cursor.length:
             return prefixes.tree.insert(sequence.chain, length, cursor, None)
         # The table holds the cached beginning too, so that making room cannot evict it.
-        table = CellTable(pool.refs, Span(0, prefixes.tree.cells(cursor)))
+        table = BlockTable(pool, Span(0, prefixes.tree.cells(cursor)))
         for contents, end, agreed in pieces:
             rows = SavedRows(self._tensors, pool, contents, end)
-            stop = min(agreed, table.stop + pool.refs.available)
+            stop = min(agreed, table.stop + pool.available)
             if rows.start > table.stop or stop <= table.stop:
                 break
             if not rows.narrow(table.stop, stop).append_to(table, prefixes):

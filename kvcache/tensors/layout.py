@@ -6,7 +6,7 @@ The planner and the cache both size themselves with this, so they cannot disagre
 import math
 from dataclasses import dataclass, replace
 
-from kvcache.cells.refs import BYTES_PER_PAGE
+from kvcache.cells.array import BYTES_PER_PAGE
 from kvcache.core.layout import lay_out
 from kvcache.core.pools import PoolLayout
 from kvcache.core.settings import Settings, TensorMode

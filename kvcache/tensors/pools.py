@@ -3,12 +3,11 @@
 A row never changes while anyone but its writer holds its cell. The books see to that.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from kvcache._util import machine
 from kvcache._util.arrays import Array, Floats
-from kvcache.cells.refs import CellRefs
-from kvcache.cells.table import CellTable
+from kvcache.cells.table import Span
 from kvcache.core.layout import Bindings
 from kvcache.core.offsets import KeyOffsets
 from kvcache.core.pools import Pool, Visibility
@@ -25,20 +24,32 @@ class Tensors:
 
     def __init__(self, layout: CacheLayout, pools: list[Pool]) -> None:
         self.layout, self.pools, self.mode = layout, pools, layout.settings.mode
+        self.is_own = self.mode is TensorMode.OWN
         self.bindings = Bindings(layout.layers, pools)
         self.threads = layout.settings.threads or min(machine.processors(), MOST_THREADS)
         self.formats = {pool: layout.rows(pool.layout) for pool in pools}
         self.rows: dict[Pool, dict[int, Rows]] = {pool: {} for pool in pools}
         self.states: dict[Pool, dict[int, StateSlots]] = {pool: {} for pool in pools}
-        for pool in pools if self.mode is TensorMode.OWN else ():
+        for pool in pools if self.is_own else ():
             for number, format in self.formats[pool].items():
                 self.rows[pool][number] = Rows(format, pool.layout.size)
             for number, layer in layout.states(pool.layout).items():
                 self.states[pool][number] = StateSlots(layer, pool.layout.size)
 
     def require_own(self, call: str) -> None:
-        if self.mode is not TensorMode.OWN:
+        if not self.is_own:
             raise self.absent(call)
+
+    def require_elsewhere(self, call: str) -> None:
+        if self.is_own:
+            raise self.present(call)
+
+    def present(self, call: str) -> UnsupportedError:
+        """The error for a call that only an engine with its own tensors can use."""
+        return UnsupportedError(
+            f"{call} is for an engine with its own tensors, and this cache has "
+            f'tensors={self.mode.value}; make it with tensors="external"'
+        )
 
     def absent(self, call: str) -> UnsupportedError:
         """The error for a call that needs the bytes, when they are elsewhere or nowhere."""
@@ -51,30 +62,20 @@ class Tensors:
     def read(
         self,
         layer: int,
-        tables: Mapping[CellRefs, CellTable],
-        first: Callable[[Visibility], int],
+        held: Callable[[Pool, Visibility], Span],
         offsets: KeyOffsets,
     ) -> tuple[Floats, Floats]:
-        """A layer's keys and values in some tables, from the `first` index that its mask sees."""
+        """A layer's keys and values. `held` gives the cells that a mask sees in a pool."""
         binding = self.bindings.attention(layer)
-
-        def decoded(pool: Pool, start: int) -> tuple[Floats, Floats]:
-            table = tables[pool.refs]
-            return self.rows[pool][binding.source].read(table.between(start, table.stop).cells)
-
-        k, v = decoded(binding.pool, start := first(binding.visibility))
-        if binding.exact:
-            newer = decoded(binding.exact, max(start, first(binding.exact.visibility)))
-            for rows, exact in zip((k, v), newer, strict=True):
-                rows[len(rows) - len(exact) :] = exact
+        start, cells = held(binding.pool, binding.visibility)
+        k, v = self.rows[binding.pool][binding.source].read(cells)
+        if exact := binding.exact:
+            newer = held(exact, exact.visibility).between(start, start + len(cells)).cells
+            last = slice(len(cells) - len(newer), None)
+            k[last], v[last] = self.rows[exact][binding.source].read(newer)
         if offsets:
             k = rotated(k, binding.layer, offsets.between(start, start + len(k)))
         return k, v
-
-    def state(self, layer: int, tables: Mapping[CellRefs, CellTable]) -> dict[str, Floats]:
-        """Views of a layer's state in some tables."""
-        pool = self.bindings.state(layer)
-        return self.states[pool][layer].read(tables[pool.refs].last_page())
 
     def by_name(self, pool: Pool) -> dict[str, Array]:
         """Writable views of a pool's tensors, with the cell as the first axis.

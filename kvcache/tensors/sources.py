@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from kvcache._util.arrays import NOTHING, Floats, Ints
+from kvcache.core.batch import Batch
 from kvcache.core.offsets import KeyOffsets
-from kvcache.core.plan import StepPlan
 from kvcache.core.pools import Pool
 from kvcache.layers import Attention
 from kvcache.tensors.kernels.attention import PackedRows
@@ -39,17 +39,16 @@ class Source(NamedTuple):
         return q if self.query_offsets is None else rotated(q, layer, -self.query_offsets)
 
 
-def by_offset(whole: Source, plan: StepPlan) -> Iterator[Source]:
+def by_offset(whole: Source, batch: Batch) -> Iterator[Source]:
     """Split a pool's source. The `n`th part has each sequence's `n`th long run, if it has one."""
     cells, ranges = whole.visible
     long_runs = np.zeros((3, _MOST_RUNS, ranges.shape[1]), np.int64)  # first, stop and offset
     short_ranges, short_cells, short_offsets = np.zeros_like(ranges), [NOTHING], [NOTHING]
     end = 0
-    for sequence, table, count, own in zip(
-        plan.sequences, plan.parts[whole.pool].tables, plan.counts, plan.queries, strict=True
-    ):
-        end += table.stop + count - table.start
-        origin = end - (table.stop + count)  # where the token with index 0 would be in `cells`
+    for sequence, own in zip(batch.sequences, batch.queries, strict=True):
+        table = sequence.index.tables[whole.pool]
+        end += len(table.pages)
+        origin = end - table.stop  # where the token with index 0 would be in `cells`
         seen = ranges[:, own] - origin
         runs, short = _runs(sequence.key_offsets, int(seen[0].min()), int(seen[1].max()))
         for number, (start, stop, offset) in enumerate(runs):

@@ -1,4 +1,4 @@
-"""Carry out a step's plan on the cache's own tensors. Sequences are known by number in the plan."""
+"""Carry out a step on the cache's own tensors. Sequences are known by number in its batch."""
 
 from collections.abc import Callable
 
@@ -6,9 +6,9 @@ import numpy as np
 
 from kvcache._util import inputs
 from kvcache._util.arrays import Floats, Ints, Mask, joined
-from kvcache.cells.table import CellTable
+from kvcache.cells.table import BlockTable
+from kvcache.core.batch import StepBatch
 from kvcache.core.layout import AttentionBinding
-from kvcache.core.plan import StepPlan
 from kvcache.core.pools import Pool, Visibility
 from kvcache.errors import InvalidInputError, UnsupportedError
 from kvcache.layers import value_dim
@@ -25,21 +25,21 @@ class TensorStep:
     """Owns the record of what a step has written, and the states that it has handed out.
 
     Another thread may abort the step, and its cells then go to others. So what writes to the
-    tensors or reads the plan is run inside the gate. Only the long arithmetic runs outside.
+    tensors or reads the books is run inside the gate. Only the long arithmetic runs outside.
     """
 
-    def __init__(self, tensors: Tensors, plan: StepPlan) -> None:
-        self._tensors, self._plan = tensors, plan
+    def __init__(self, tensors: Tensors, batch: StepBatch) -> None:
+        self._tensors, self._batch = tensors, batch
         self._written: set[int] = set()
         self._states: dict[tuple[int, int], State] = {}  # by layer and sequence
         # Each is worked out once, however many layers ask.
         self._new_cells: dict[Pool, Ints] = {}
         self._sights: dict[object, tuple[list[Source], Sight]] = {}
-        self._offsets = [sequence.key_offsets for sequence in plan.sequences]
+        self._offsets = [sequence.key_offsets for sequence in batch.sequences]
         self._new_offsets: Ints | None = None  # of each new token, if any sequence has moved
         if any(self._offsets):
             lasts = np.array([each.offsets[-1] for each in self._offsets])
-            self._new_offsets = lasts.repeat(plan.counts)
+            self._new_offsets = lasts.repeat(batch.counts)
 
     def encode(self, binding: AttentionBinding, k: Floats, v: Floats | None) -> dict[Pool, Encoded]:
         """The half of a write that can be refused. It may run outside the gate."""
@@ -52,7 +52,8 @@ class TensorStep:
         self._written.discard(binding.source)  # in case it is written again, and only half-way
         for pool, rows in encoded.items():
             if pool not in self._new_cells:
-                self._new_cells[pool] = joined(self._plan.parts[pool].new_pages)
+                parts = zip(self._tables(pool), self._batch.starts, strict=True)
+                self._new_cells[pool] = joined([table.cells(at, table.stop) for table, at in parts])
             self._tensors.rows[pool][binding.source].store(self._new_cells[pool], rows)
         self._written.add(binding.source)
 
@@ -76,10 +77,9 @@ class TensorStep:
                 f"with exact_recent, each query sees other values in layer {binding.source}, which "
                 "one pair of arrays cannot show; use attend(), or set exact_recent=0"
             )
-        first, stop = self._plan.visible(binding.visibility)[:, self._plan.queries[number], None]
-        rows, part = np.arange(first.item(0), stop.item(-1)), self._plan.parts[binding.pool]
-        table = part.tables[number]
-        cells = table.pages_with(part.new_pages[number])[rows - table.start]
+        first, stop = self._batch.visible(binding.visibility)[:, self._batch.queries[number], None]
+        rows, table = np.arange(first.item(0), stop.item(-1)), self._tables(binding.pool)[number]
+        cells = table.pages[rows - table.start]
         k, v = self._tensors.rows[binding.pool][binding.source].read(cells)
         if offsets := self._offsets[number]:
             k = rotated(k, binding.layer, offsets.at(rows))
@@ -87,9 +87,9 @@ class TensorStep:
 
     def state(self, pool: Pool, layer: int, number: int) -> State:
         if (layer, number) not in self._states:
-            part, slots = self._plan.parts[pool], self._tensors.states[pool][layer]
-            state = slots.carry_over(part.tables[number].last_page(), part.new_pages[number][0])
-            self._plan.on_end(state.freeze)
+            sequence, slots = self._batch.sequences[number], self._tensors.states[pool][layer]
+            state = slots.carry_over(sequence.state_slot(pool), sequence.slots[-1])
+            self._batch.on_end(state.freeze)
             self._states[layer, number] = state
         return self._states[layer, number]
 
@@ -100,7 +100,7 @@ class TensorStep:
             )
 
     def require_complete(self) -> None:
-        layout, sequences = self._tensors.layout, range(len(self._plan.sequences))
+        layout, sequences = self._tensors.layout, range(len(self._batch.sequences))
         if missing := layout.formats.keys() - self._written:
             raise InvalidInputError(f"the step was aborted: layer {min(missing)} was never written")
         for number in layout.recurrent:
@@ -124,19 +124,22 @@ class TensorStep:
                 )
             sources = list(map(Source, _pools(binding), visible))
             if self._new_offsets is not None:
-                sources = [part for each in sources for part in by_offset(each, self._plan)]
-            sight = Sight([each.visible for each in sources], self._plan.query_starts)
+                sources = [part for each in sources for part in by_offset(each, self._batch)]
+            sight = Sight([each.visible for each in sources], self._batch.query_starts)
             self._sights[key] = sources, sight
         return self._sights[key]
 
     def _in_pool(self, pool: Pool, visibility: Visibility) -> VisibleCells:
-        part, ranges = self._plan.parts[pool], self._plan.visible(visibility)
-        cells = list(map(CellTable.pages_with, part.tables, part.new_pages))
-        if len(cells) == 1:  # a long context is then not copied
-            return VisibleCells(cells[0], ranges - part.tables[0].start)
-        ends = np.cumsum(list(map(len, cells)))
-        stops = np.add([table.stop for table in part.tables], part.counts)
-        return VisibleCells(np.concatenate(cells), ranges + (ends - stops).repeat(part.counts))
+        tables, ranges = self._tables(pool), self._batch.visible(visibility)
+        if len(tables) == 1:  # a long context is then not copied
+            return VisibleCells(tables[0].pages, ranges - tables[0].start)
+        cells = [table.pages for table in tables]
+        origins = np.cumsum(list(map(len, cells))) - [table.stop for table in tables]
+        return VisibleCells(np.concatenate(cells), ranges + origins.repeat(self._batch.counts))
+
+    def _tables(self, pool: Pool) -> list[BlockTable]:
+        """With pages of one cell and no other reservation, each ends with the step's cells."""
+        return [sequence.index.tables[pool] for sequence in self._batch.sequences]
 
 
 def _pools(binding: AttentionBinding) -> list[Pool]:

@@ -100,7 +100,7 @@ def reclaiming(scene):
 
 def recovering(scene):
     with (
-        interrupted_at(("refs.py", "release"), KeyboardInterrupt),
+        interrupted_at(("array.py", "release"), KeyboardInterrupt),
         contextlib.suppress(BaseException),
     ):
         scene.seq.truncate(8)
@@ -319,7 +319,7 @@ def test_an_open_step_outlives_the_interruption_of_another_call():
     seq, other = prefill(cache, cache.begin(OWN)), prefill(cache, cache.begin(OTHER))
     with cache.step({seq: NEW}) as step:
         compute(cache, step, {seq: NEW})
-        with pytest.raises(MemoryError), interrupted_at(("refs.py", "release"), MemoryError):
+        with pytest.raises(MemoryError), interrupted_at(("array.py", "release"), MemoryError):
             other.release()
         late = cache.begin(OTHER)
     assert len(seq) == 28

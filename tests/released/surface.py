@@ -20,6 +20,7 @@ from tests.cli.test_replay import MOONCAKE
 from tests.engine.folders import write_model
 from tests.models.samples import LLAMA_8B
 
+API = Path(__file__).parents[2] / "docs" / "api.md"
 PACKAGES = ("", ".cells", ".cli", ".conformance", ".engine", ".hf")
 COMMANDS = ("demo", "generate", "check", "plan", "replay", "explain")
 PROTOCOLS = ("__enter__", "__exit__", "__len__", "_repr_svg_")
@@ -47,6 +48,9 @@ def members(cls):
             found[name] = signature(member) if inspect.isfunction(member) else None
     public = (name for name in found if not name.startswith("_") or name in PROTOCOLS)
     constructor = ["__init__"] * ("__init__" in found and cls.__name__ not in HANDED_OUT)
+    if cls.__module__.startswith("kvcache.cells"):  # the cache uses more of them than is public
+        shown = re.findall(r"`(\w+)[`(]", API.read_text("utf-8").partition("## `kvcache.cells`")[2])
+        public = (name for name in public if name in (*shown, *PROTOCOLS))
     return {name: found[name] for name in (*constructor, *public)}
 
 

@@ -120,3 +120,19 @@ def test_a_finaliser_may_close_the_cache_on_the_stores_own_thread(tmp_path, monk
     cache.flush()
     assert [once(tmp_path, tokens(300, seed)).length for seed in (0, 1)] == [299, 299]
     live.release()
+
+
+def test_a_finaliser_does_not_wait_for_a_daemon_thread_that_stopped_inside_the_cache():
+    code = """
+import operator, threading, kvcache as kv
+class Owner:
+    cache = kv.Cache([kv.Attention(1, 8)], 64, tensors=False)
+    def __del__(self):
+        self.cache.close()
+owner, inside = Owner(), threading.Lock()
+inside.acquire()
+calls = map(operator.call, [inside.release, threading.Event().wait])
+threading.Thread(target=Owner.cache._gate.read, args=[list, calls], daemon=True).start()
+inside.acquire()
+"""
+    subprocess.run([sys.executable, "-c", code], timeout=60, check=True)

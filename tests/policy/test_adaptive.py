@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import kvcache as kv
-from kvcache.prefix import lifetimes
-from kvcache.prefix.lifetimes import Lifetimes
+from kvcache.policy import lifetimes
+from kvcache.policy.lifetimes import Lifetimes
 from tests import workloads
 from tests.replay.test_runs import replay
 from tests.support import FULL, books, simulate, tokens
@@ -40,7 +40,7 @@ def test_its_memory_is_bounded(monkeypatch):
     for seed in range(300):
         simulate(cache, tokens(100, seed % 90))
     order = books(cache).prefixes.tree.policy
-    assert 0 < len(order._probes) <= len(order._in_slot) == 64
+    assert 0 < len(order._ghosts) <= len(order._in_slot) == 64
 
 
 def test_worth_is_the_rate_of_return_that_was_seen():
