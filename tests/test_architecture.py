@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import kvcache as kv
+from tests.support import simulate
 
 PACKAGE = Path(__file__).parent.parent / "kvcache"
 LEVELS = [
@@ -114,7 +115,7 @@ def test_the_walk_in_the_docs_names_each_file_that_a_token_passes():
     passed = set()
     sys.setprofile(lambda frame, *_: passed.add(Path(frame.f_code.co_filename)))
     try:
-        cache.step({cache.begin([7]): [7]}).commit()
+        simulate(cache, [7, 8])
     finally:
         sys.setprofile(None)
     books = {f"{p.parent.name}/{p.name}" for p in passed if p.parent.name in BOOKS}
