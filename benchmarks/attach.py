@@ -66,7 +66,8 @@ def attach():
         "SmolLM2-135M-Instruct in float32 through `generate`, on all cores, beside stock SDPA with "
         "`DynamicCache`. Decoding is timed in 60 pairs of turns of 3 tokens, and its ratio is the "
         "median pair's. A first token's time is the median of 3 runs. "
-        "Stock recomputes a resent prompt. Memory is the fall in the process's resident size when "
+        "Stock recomputes a resent prompt, and `attach` hashes all the weights for it. "
+        "Memory is the fall in the process's resident size when "
         "the cache is freed, after 4,096 tokens.",
         ["work", "format", "stock", "attached", "ratio"],
     )

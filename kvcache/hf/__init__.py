@@ -5,6 +5,7 @@ import re
 import warnings
 from typing import Any
 
+from kvcache._util import inputs
 from kvcache._util.extras import require
 from kvcache.cache import Cache
 from kvcache.errors import UnsupportedError
@@ -14,53 +15,86 @@ __all__ = ["attach"]
 _OLDEST, _NEWEST = (5, 26), (5, 27)
 
 
-def attach(model: Any, capacity: int = 32_768, **cache_arguments: Any) -> "Attached":
+def attach(
+    model: Any,
+    capacity: int = 32_768,
+    *,
+    check_weights: bool = True,
+    reuse_with_hooks: bool = False,
+    **cache_arguments: Any,
+) -> "Attached":
     """Run `model` on `Cache(its layers, capacity, **cache_arguments)`.
 
     Use the result in a `with`, or call its `open()` and `close()`. In between, `generate` and
-    `forward` attend on the cache's packed rows and reuse earlier prompts. With a `store` and no
-    `model_id`, the weights are hashed for one.
+    `forward` attend on the cache's packed rows and reuse earlier prompts. Both take a `salt`,
+    which keeps tenants apart.
+
+    Args:
+        check_weights: whether to read every weight for each new prompt, so that any change is
+            seen. False says that they never change.
+        reuse_with_hooks: whether a model with forward hooks or patched code runs on the cache too.
+            True says that they treat all tokens alike, and always in the same way.
     """
-    return Attached(model, capacity, cache_arguments)
+    flags = {"check_weights": check_weights, "reuse_with_hooks": reuse_with_hooks}
+    options = {name: inputs.flag(name, value) for name, value in flags.items()}
+    return Attached(model, capacity, cache_arguments, options)
 
 
-class Attached(contextlib.ContextDecorator):
-    """Made by `attach`. Nothing happens until it is entered or opened."""
+class Attached(contextlib.ExitStack):
+    """Made by `attach`. Nothing happens until it is entered or opened.
 
-    def __init__(self, model: Any, capacity: int, settings: dict[str, Any]) -> None:
-        self._was_opened = False
-        self._model, self._capacity, self._settings = model, capacity, settings
+    `close()` puts the model back as it was, and closes the cache. Closing twice is harmless.
+    """
+
+    _was_opened = False
+
+    def __init__(
+        self, model: Any, capacity: int, settings: dict[str, Any], options: dict[str, bool]
+    ) -> None:
+        super().__init__()
+        self._model, self._capacity = model, capacity
+        self._settings, self._options = settings, options
         self._cache: Cache | None = None
-        self._undo = contextlib.ExitStack()
+        self._attachment: Any = None
 
     def open(self) -> Cache:
         """Attach the model, and give its cache. It stays attached until `close()`."""
         self._was_opened = True
-        if self._cache is None:
-            require("torch", "hf")
-            _check_version(require("transformers", "hf").__version__)
-            from kvcache.hf import identity, survey
-            from kvcache.hf.attachment import Attachment
+        if self._cache is not None:
+            return self._cache
+        try:
+            return self._attach()
+        except BaseException:
+            self.close()
+            raise
 
-            model, settings = survey.language_model(self._model), dict(self._settings)
-            if settings.get("store") is not None and settings.get("model_id") is None:
-                settings["model_id"] = identity.model_id(model)
-            with contextlib.ExitStack() as stack:
-                cache = stack.enter_context(Cache(survey.layers(model), self._capacity, **settings))
-                stack.enter_context(Attachment(model, cache, settings))
-                self._cache, self._undo = cache, stack.pop_all()
-        return self._cache
-
-    def close(self) -> None:
-        """Put the model back as it was, and close the cache. Closing twice is harmless."""
-        self._cache = None
-        self._undo.close()
-
-    def __enter__(self) -> Cache:
+    def __enter__(self) -> Cache:  # type: ignore[override]
         return self.open()
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def _attach(self) -> Cache:
+        require("torch", "hf")
+        require("xxhash", "hf")
+        is_tested = _check_version(require("transformers", "hf").__version__)
+        from kvcache.hf import survey
+        from kvcache.hf.attachment import Attachment
+        from kvcache.hf.identity import Options
+
+        model = survey.language_model(self._model)
+        layers = survey.layers(model, always_try=not is_tested)
+        settings = Attachment.cache_settings(model, self._settings)
+        for _ in range(2):  # the second finishes the first, if a Ctrl-C cuts that short
+            self.callback(self._detach)
+        self._cache = Cache(layers, self._capacity, **settings)
+        self._attachment = Attachment(model, self._cache, self._settings, Options(**self._options))
+        self._attachment.attach()
+        return self._cache
+
+    def _detach(self) -> None:
+        if self._attachment is not None:
+            self._attachment.detach()
+        if self._cache is not None:
+            self._cache.close()
+        self._attachment = self._cache = None
 
     def __del__(self) -> None:
         if not self._was_opened:
@@ -71,10 +105,12 @@ class Attached(contextlib.ContextDecorator):
             )
 
 
-def _check_version(installed: str) -> None:
+def _check_version(installed: str) -> bool:
+    """Refuse one that is too old, and return whether it is a tested one."""
     version = tuple(map(int, re.findall(r"\d+", installed)[:2]))
     supported = "kvcache.hf supports transformers {}.{} to {}.{}".format(*_OLDEST, *_NEWEST)
     if version < _OLDEST:
         raise UnsupportedError(f"{supported}, not {installed}; upgrade transformers")
     if version > _NEWEST:
-        warnings.warn(f"{supported}, and is untested on {installed}", stacklevel=4)
+        warnings.warn(f"{supported}, and is untested on {installed}", stacklevel=5)
+    return version <= _NEWEST

@@ -7,14 +7,16 @@ and can be cropped to any length, and it never has to know what was reused.
 
 import copy
 from dataclasses import dataclass, field, replace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 import transformers
 
 from kvcache._util.arrays import Ints, Mask
-from kvcache.errors import InvalidInputError, RewindError, UnsupportedError
+from kvcache._util.inputs import Label
+from kvcache.errors import InvalidInputError, KVCacheError, RewindError, UnsupportedError
 from kvcache.hf import images
+from kvcache.hf.identity import Name
 from kvcache.hf.images import Image
 from kvcache.hf.limits import Limits
 from kvcache.sequence import Sequence
@@ -39,11 +41,11 @@ class Row:
         """From here on it is plain text. Only a prompt can tell the cache of what comes before."""
         return max([0, *(each.stop for each in self.images), *(stop for _, stop in self.spans)])
 
-    @property
-    def identity(self) -> dict[str, Any]:
-        """What shapes its rows besides its tokens, as arguments of `Cache.begin`."""
+    def identity(self, tenant: Label | None = None) -> dict[str, Any]:
+        """What sets its rows apart besides its tokens, as arguments of `Cache.begin`."""
+        salt = (self.origin or None) if tenant is None else ascii((tenant, self.origin))
         media = [(each.start, each.stop, each.digest) for each in self.images]
-        return {"salt": self.origin or None, "media": media, "bidirectional": self.spans}
+        return {"salt": salt, "media": media, "bidirectional": self.spans}
 
     def positions(self, start: int, stop: int) -> Ints:
         """[axes, tokens]."""
@@ -77,22 +79,55 @@ class Row:
             self.release(keep=False)
 
     def release(self, keep: bool) -> None:
-        if self.seq is not None:
-            self.seq.release(keep)
-        self.seq = self.pin = None
+        try:
+            if self.seq is not None:
+                self.seq.release(keep)
+            self.seq = self.pin = None
+        except BaseException:  # after a Ctrl-C, the row must not go on with a released sequence
+            if self.seq is not None:
+                self.seq.release(keep=False)
+            self.seq = self.pin = None
+            raise
+
+
+class Owner(Protocol):
+    def confirm(self) -> None:
+        """See to it that no row is kept under the name of a model that did not compute it."""
 
 
 class Batch(transformers.Cache):  # type: ignore[misc]
-    def __init__(self, owner: object, limits: Limits) -> None:
+    def __init__(self, owner: Owner, limits: Limits) -> None:
         super().__init__(layers=[])
         self.owner, self.limits = owner, limits
         self.rows: list[Row] = []
         self.real: Mask = np.ones((0, 0), np.bool_)  # [rows, columns]; false where padding was
-        self.adapter: bytes | None = None  # under which its sequences began
+        self.name: Name | None = None  # of the model, when its sequences began
+        self.salt: Label | None = None
+        self.checkpoint_at: list[int] | None = None  # the caller's own boundaries
+        self.is_decoding = False  # whether its last plain call brought one token
         self.drafting = False
 
-    def park(self) -> None:
-        """Release the sequences. One answer to each prompt gets a checkpoint."""
+    @property
+    def is_running(self) -> bool:
+        """Whether it can go on with no lookup in the prefix cache."""
+        return bool(self.rows) and all(row.seq is not None for row in self.rows)
+
+    def trim(self) -> None:
+        """Cut each row to its columns, which also undoes a call that was interrupted."""
+        for row, length in zip(self.rows, self.real.sum(axis=1).tolist(), strict=False):
+            row.cut(length, self.limits.rewind)
+
+    def park(self, error: BaseException | None = None) -> None:
+        """Release the sequences. One answer to each prompt gets a checkpoint.
+
+        An `error` that is no refusal may have left a step open, with no handle to abort it by.
+        """
+        sequences = [row.seq for row in self.rows if row.seq is not None]
+        if sequences:
+            self.owner.confirm()
+        if error is not None and not isinstance(error, KVCacheError):
+            for seq in sequences:
+                seq.__exit__(type(error), error, None)  # which aborts it
         unseen = {row.prompt for row in self.rows}
         for row in self.rows:
             row.release(keep=row.prompt in unseen)
@@ -108,8 +143,8 @@ class Batch(transformers.Cache):  # type: ignore[misc]
         for row in self.rows:
             if row not in chosen:
                 row.release(keep=False)
-        self.rows = [row.fork() if row in chosen[:at] else row for at, row in enumerate(chosen)]
-        self.real = self.real[beam_idx.tolist()]
+        rows = [row.fork() if row in chosen[:at] else row for at, row in enumerate(chosen)]
+        self.rows, self.real = rows, self.real[beam_idx.tolist()]
 
     batch_select_indices = reorder_cache
 
@@ -120,14 +155,13 @@ class Batch(transformers.Cache):  # type: ignore[misc]
         self.drafting = True
 
     def crop(self, tokens_to_remove: int) -> None:
-        """Drop `-n` columns; or, as older callers mean by a positive number, keep `n`."""
+        """Drop `-n` columns; or keep `n`, which is what transformers means by a positive number."""
         kept = self.real[:, : int(tokens_to_remove) or None]
-        cuts = list(zip(self.rows, kept.sum(axis=1).tolist(), strict=False))
+        cuts = zip(self.rows, kept.sum(axis=1).tolist(), strict=False)
         if any(each.start < length < each.stop for row, length in cuts for each in row.images):
             raise UnsupportedError("the cache cannot be cropped in the middle of an image")
         self.real = kept
-        for row, length in cuts:
-            row.cut(length, self.limits.rewind)
+        self.trim()
 
     def reset(self) -> None:
         self.park()

@@ -48,11 +48,31 @@ def require_runnable(model: Any) -> None:
             "the model is in training mode, and no gradient passes through the cache; "
             "call model.eval(), or train outside attach()"
         )
-    if devices := {each.device.type for each in model.parameters()} - {"cpu"}:
+    modules = dict(model.named_modules())
+    for path, module in modules.items():
+        if module.training and isinstance(module, torch.nn.Dropout) and module.p:
+            raise UnsupportedError(
+                f"{path} is in training mode, so no two calls give the same rows; call model.eval()"
+            )
+    tables = (table for each in modules.values() for table in (each._parameters, each._buffers))
+    tensors = [each for table in tables for each in table.values() if each is not None]
+    if any(each.is_meta for each in tensors):
+        raise UnsupportedError(
+            "the model has weights on the meta device, which were never loaded or are offloaded, "
+            "and the cache needs them all in the CPU's memory; load it again with "
+            "from_pretrained(), without device_map and outside torch.device('meta')"
+        )
+    if devices := {each.device.type for each in tensors if not each.is_cpu}:
         raise UnsupportedError(
             f"the model has weights on the {min(devices)} device, and the cache runs only on the "
             "CPU; call model.to('cpu')"
         )
+
+
+def is_one_token(arguments: dict[str, Any]) -> bool:
+    """Whether the call is a step of decoding, and not a new prompt or turn."""
+    ids = arguments.get("input_ids")
+    return isinstance(ids, torch.Tensor) and ids.shape[1:] == (1,)
 
 
 def require_understood(model: Any, arguments: dict[str, Any]) -> None:

@@ -15,7 +15,7 @@ from transformers.utils import ModelOutput
 
 from kvcache._util.arrays import Ints
 from kvcache.errors import InvalidInputError, UnsupportedError
-from kvcache.hf.identity import tensor_bytes
+from kvcache.hf.snapshot import tensor_bytes
 
 ARGUMENTS = ("pixel_values", "image_grid_thw")
 _WITH_GRIDS = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")

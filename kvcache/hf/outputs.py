@@ -23,6 +23,7 @@ def extend(batch: Batch, passes: Passes, arguments: dict[str, Any], hidden: bool
     if not batch.get_seq_length():
         batch.reset()
         batch.rows = [Row() for _ in lines]
+    batch.trim()
     grown = _grown(passes.model, batch, lines, arguments)
     for row, new in zip(batch.rows, grown, strict=True):
         if new.text_start > len(row.tokens):  # its sequence must begin again to be told of that
@@ -34,9 +35,7 @@ def extend(batch: Batch, passes: Passes, arguments: dict[str, Any], hidden: bool
     try:
         results = passes.run(batch, wanted, hidden)
     except BaseException as error:
-        batch.park()
-        for row, line in zip(batch.rows, lines, strict=True):
-            row.cut(len(row.tokens) - len(line.tokens))
+        batch.park(error)  # and the next call trims the new tokens off
         if isinstance(error, CacheFullError) and not batch.limits.all_full and len(lines) > 1:
             error.add_note(f"Each row and beam is a sequence: attach with sequences={len(lines)}.")
         raise

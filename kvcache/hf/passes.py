@@ -10,8 +10,8 @@ import inspect
 import itertools
 import logging
 import os
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -20,30 +20,46 @@ import transformers
 
 from kvcache.cache import Cache
 from kvcache.errors import CacheFullError
-from kvcache.hf import images
+from kvcache.hf import images, switch
 from kvcache.hf.batch import Batch, Row
 from kvcache.hf.boundaries import boundaries, end_tokens
-from kvcache.hf.layer_view import IMPLEMENTATION, LayerView, UnevenRows, current
+from kvcache.hf.cleanup import with_cleanup, within
+from kvcache.hf.identity import Name
+from kvcache.hf.layer_view import LayerView, UnevenRows
+from kvcache.hf.older_rows import OlderRows
 from kvcache.sequence import Sequence
+from kvcache.step import Step
 
 _log = logging.getLogger("kvcache.hf")
-_SWITCH = threading.RLock()  # for the configs, which several attached models may share
 
 Outputs = list[Any]
 """The logits of some tokens of one row, and then their hidden states if those were asked for."""
 
 
+BeforeCommit = Callable[[Step, list[Sequence]], None]
+
+
 class Passes:
-    def __init__(self, model: Any, forward: Callable[..., Any], cache: Cache) -> None:
+    def __init__(
+        self,
+        model: Any,
+        forward: Callable[..., Any],
+        cache: Cache,
+        older_rows: OlderRows | None = None,
+        before_commit: BeforeCommit | None = None,
+    ) -> None:
         self.model, self._forward, self._cache = model, forward, cache
+        self._older_rows, self._before_commit = older_rows, before_commit
         self.parameters = list(inspect.signature(forward).parameters)
-        configs = (getattr(module, "config", None) for module in model.modules())
-        self._configs = {id(c): c for c in configs if isinstance(c, transformers.PreTrainedConfig)}
         self._mixes_lengths = True
-        self.dtype = model.dtype
         self.output_type: Any = None
-        self.checkpoint_at: list[int] | None = None
-        """The caller's own boundaries, for the length of one `generate`."""
+        self.read_model()
+
+    def read_model(self) -> None:
+        """Note what each pass needs of the model, which may have changed."""
+        configs = (vars(module).get("config") for module in self.model.modules())
+        self._configs = {id(c): c for c in configs if isinstance(c, transformers.PreTrainedConfig)}
+        self._dtype = self.model.dtype
 
     def run(self, batch: Batch, wanted: dict[Row, int], hidden: bool) -> dict[Row, list[Outputs]]:
         """Compute each row to its end, and give the outputs of its last `wanted` tokens."""
@@ -75,14 +91,16 @@ class Passes:
     def _begin(self, batch: Batch, row: Row, start: int, begun: list[Row]) -> None:
         """Give a row a sequence of its first `start` tokens."""
         for twin in begun:
-            if (twin.tokens, twin.identity, len(_seq(twin))) == (row.tokens, row.identity, start):
+            alike = twin.tokens == row.tokens and twin.identity() == row.identity()
+            if alike and len(_seq(twin)) == start:
                 row.seq, row.prompt = _seq(twin).fork(), twin.prompt
                 return
         prompt = row.tokens[: max(start + 1, row.text_start)]
-        identity: dict[str, Any] = row.identity | {"adapter": batch.adapter}
+        identity = row.identity(batch.salt)
+        identity["adapter"] = self._adapter(batch, row, prompt)
         if len(prompt) > start + 1 and self._cache.peek(prompt, **identity).length > start:
             identity["salt"] = os.urandom(16)  # a hit would skip tokens whose outputs are wanted
-        due = self.checkpoint_at
+        due = batch.checkpoint_at
         if due is None and not batch.limits.all_full:
             matched = self._cache.peek(prompt, **identity).matched
             due = boundaries(prompt, end_tokens(self.model), matched)
@@ -95,6 +113,20 @@ class Passes:
                 [row], min(len(next(row.seq.chunks(batch.limits.piece))), start - len(row.seq))
             )
         begun.append(row)
+
+    def _adapter(self, batch: Batch, row: Row, prompt: list[int]) -> bytes | None:
+        """The model's name; or an older one, if a store has the prompt's right rows under that."""
+        name = cast("Name", batch.name)
+        if self._older_rows and not any(row.identity(batch.salt).values()):
+            for older in name.older:
+                if self._older_rows.are_right(prompt, name.adapter, older, self._compute_in):
+                    return older
+        return name.adapter
+
+    def _compute_in(self, cache: Cache, row: Row) -> None:
+        """Bring a row of another cache to the end of its tokens, in one pass."""
+        if left := len(row.tokens) - len(_seq(row)):
+            Passes(self.model, self._forward, cache)._step([row], left)
 
     def _next_group(self, waiting: list[Row], piece: int) -> tuple[list[Row], int]:
         def shape(row: Row) -> tuple[int, object]:
@@ -114,40 +146,35 @@ class Passes:
         optional = {"position_ids": _position_ids(rows, width), "logits_to_keep": keep}
         start, spans = len(_seq(rows[0])), []
         if start < rows[0].text_start:
-            with torch.no_grad():
-                optional |= images.encoded(self.model, rows[0].images, start, start + width)
+            encode = partial(images.encoded, self.model, rows[0].images, start, start + width)
+            optional |= within(torch.no_grad(), encode)
             if spans := [span for span in rows[0].spans if start <= span[0] < start + width]:
                 optional["token_type_ids"] = types = torch.zeros(1, start + width, dtype=torch.long)
                 for span in spans:
                     types[0, slice(*span)] = 1
-        with self._cache.step(new) as step:
-            view = LayerView(self._cache.layers, step, list(new), self.dtype, spans)
-            with _SWITCH, torch.no_grad(), self._attending_on(view):
-                out = self._forward(
-                    input_ids=torch.from_numpy(step.tokens.reshape(-1, width).copy()),
-                    cache=view,
-                    use_cache=True,
-                    return_dict=True,
-                    output_hidden_states=hidden,
-                    **{name: each for name, each in optional.items() if name in self.parameters},
-                )
+        arguments = {name: each for name, each in optional.items() if name in self.parameters}
+        arguments |= {"use_cache": True, "return_dict": True, "output_hidden_states": hidden}
+        opened: list[Step] = []
+
+        def run() -> Any:
+            opened.append(step := self._cache.step(new))
+            view = LayerView(self._cache.layers, step, list(new), self._dtype, spans)
+            ids = torch.from_numpy(step.tokens.reshape(-1, width).copy())
+            forward = partial(self._forward, input_ids=ids, cache=view, **arguments)
+            out = switch.attending_on(view, self._configs.values(), forward)
             view.finish()
+            if self._before_commit:
+                self._before_commit(step, list(new))
+            step.commit()
+            return out
+
+        def abort() -> None:
+            for step in opened:
+                step.abort()  # harmless after a commit
+
+        out = with_cleanup(run, abort)
         self.output_type = type(out)
         return [out.logits, *(out.hidden_states if hidden else ())]
-
-    @contextlib.contextmanager
-    def _attending_on(self, view: LayerView) -> Iterator[None]:
-        """Only for the length of a pass, so that nothing else finds the model changed."""
-        stock = [(config, config._attn_implementation) for config in self._configs.values()]
-        token = current.set(view)
-        try:
-            for config, _ in stock:
-                config._attn_implementation_internal = IMPLEMENTATION
-            yield
-        finally:
-            current.reset(token)
-            for config, name in stock:
-                config._attn_implementation_internal = name
 
 
 def _width(row: Row, most: int) -> int:

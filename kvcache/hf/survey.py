@@ -12,6 +12,7 @@ from kvcache.errors import InvalidInputError, KVCacheError, UnsupportedError
 from kvcache.hf import trial
 from kvcache.hf.attachment import Attachment
 from kvcache.hf.call import require_runnable
+from kvcache.hf.cleanup import within
 from kvcache.layers import Attention, Layer, Recurrent
 from kvcache.models.sources import architecture
 
@@ -47,10 +48,10 @@ def language_model(given: Any) -> Any:
     return model
 
 
-def layers(model: Any) -> list[Layer]:
+def layers(model: Any, always_try: bool = False) -> list[Layer]:
     """From the config if the planner knows it, and otherwise from what a first call caches.
 
-    All but the `WITHOUT_TRIAL` then have a trial.
+    It then has a trial, unless it is one of the `WITHOUT_TRIAL` and `always_try` is false.
     """
     name, text = type(model).__name__, model.config.get_text_config(decoder=True)
     if "indexed_attention" in (getattr(text, "layer_types", None) or ()):
@@ -62,14 +63,13 @@ def layers(model: Any) -> list[Layer]:
     with contextlib.suppress(KVCacheError):
         if not (known := architecture(model.config)).assumed:
             planned = list(map(_as_transformers_caches, known.layers))
-            if known.family in WITHOUT_TRIAL and type(model).__module__.startswith(
-                "transformers.models."
-            ):
+            is_stock = type(model).__module__.startswith("transformers.models.")
+            if known.family in WITHOUT_TRIAL and is_stock and not always_try:
                 return planned
     try:
         stock = transformers.DynamicCache(config=text)
-        with torch.no_grad():
-            logits = model(input_ids=trial.PROMPT, cache=stock, use_cache=True).logits[0, -1]
+        arguments = {"input_ids": trial.PROMPT, "cache": stock, "use_cache": True}
+        logits = within(torch.no_grad(), lambda: model(**arguments)).logits[0, -1]
         found = planned or [_layer(model, n, layer) for n, layer in enumerate(stock.layers)]
         if not any(found):
             raise UnsupportedError("it keeps nothing in a transformers cache")

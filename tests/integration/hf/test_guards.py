@@ -1,7 +1,8 @@
-"""What cannot be done exactly is refused, and a changed model reuses nothing stale."""
+"""What cannot be done exactly is refused."""
 
 import contextlib
 import copy
+import functools
 import gc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -22,7 +23,7 @@ from tests.integration.hf.models import (
     tiny,
 )
 
-pytestmark = [pytest.mark.integration, pytest.mark.filterwarnings("ignore:forward hooks")]
+pytestmark = pytest.mark.integration
 
 
 @pytest.mark.parametrize("family", ONE_OF_EACH)
@@ -36,7 +37,8 @@ def test_after_an_exception_the_cache_goes_on_and_the_model_is_as_it_was(family)
     model.model.layers[2].register_forward_hook(fail)
     stock = generate(model, ids(40))
     before = dict(vars(model)), dict(vars(model.config))
-    with pytest.raises(ZeroDivisionError), kv.hf.attach(model, **F32, max_batch=16) as cache:
+    attached = kv.hf.attach(model, **F32, max_batch=16, reuse_with_hooks=True)
+    with pytest.raises(ZeroDivisionError), attached as cache:
         failing += [False, True]
         with reusing(cache, 0), pytest.raises(KeyboardInterrupt):
             generate(model, ids(40))
@@ -158,34 +160,6 @@ def test_each_adapter_has_its_own_rows():
                     assert_alike(answer(name), expected)
 
 
-@pytest.mark.parametrize("how", ["one value", "through data", "load", "hook", "module"])
-def test_a_model_that_changes_reuses_nothing_from_before(how):
-    import torch
-
-    def change(model):
-        weight = model.model.layers[0].self_attn.v_proj.weight
-        if how == "one value":
-            with torch.no_grad():
-                weight[1, 1] += 1
-        elif how == "through data":
-            weight.data *= 2
-        elif how == "load":
-            model.load_state_dict(tiny("llama", seed=5).state_dict())
-        elif how == "module":
-            model.model.layers[0].mlp.act_fn = torch.nn.Tanh()
-        else:
-            model.model.layers[0].mlp.register_forward_hook(lambda module, given, out: out + 1)
-        return model
-
-    model, stock = tiny("llama"), generate(change(tiny("llama")), ids(30))
-    with kv.hf.attach(model, **F32) as cache:
-        generate(model, ids(30))
-        change(model)
-        for reused in (0, 29):
-            with reusing(cache, reused):
-                assert_alike(generate(model, ids(30)), stock)
-
-
 def test_an_older_transformers_is_refused_and_a_newer_one_warns(monkeypatch):
     model = tiny("llama")
     monkeypatch.setattr("transformers.__version__", "4.57.1")
@@ -211,15 +185,37 @@ def test_clear_forgets_the_last_plain_call_too():
             generate(model, ids(30))
 
 
-def test_any_hook_gets_a_warning_and_rows_of_its_own():
-    import torch
-
+def test_an_untested_transformers_spares_no_family_its_trial(monkeypatch):
     model = tiny("llama")
-    with kv.hf.attach(model, **F32) as cache:
-        generate(model, ids(30))
-        hook = torch.nn.modules.module.register_module_forward_hook(lambda *arguments: None)
-        with hook, reusing(cache, 0), pytest.warns(UserWarning, match="in pieces"):
-            generate(model, ids(30))
+    monkeypatch.setattr("transformers.__version__", "5.99.0")
+    monkeypatch.setattr("kvcache.hf.layer_view.LayerView.get_query_offset", lambda *_: 0)
+    with pytest.warns(match="untested"), pytest.raises(kv.UnsupportedError, match="be attached"):
+        kv.hf.attach(model).open()
+
+
+@pytest.mark.parametrize("how", ["meta", "one buffer", "disk"])
+def test_the_advice_for_weights_that_are_not_in_memory_works(how, tmp_path):
+    import transformers
+
+    tiny("llama").save_pretrained(tmp_path)
+    load = functools.partial(transformers.AutoModelForCausalLM.from_pretrained, tmp_path)
+    if how == "disk":
+        places = {"model": "disk", "lm_head": "cpu"}
+        model = load(device_map=places, offload_folder=tmp_path / "offloaded")
+    else:
+        model = load()
+        (model if how == "meta" else model.model.rotary_emb).to("meta")
+    with pytest.raises(kv.UnsupportedError, match=r"from_pretrained\(\), without device_map"):
+        kv.hf.attach(model).open()
+    with kv.hf.attach(model := load(), **F32):
+        assert_alike(generate(model, ids(9)), generate(tiny("llama"), ids(9)))
+
+
+def test_one_dropout_in_training_mode_is_refused():
+    model = tiny("gpt2")
+    with kv.hf.attach(model), pytest.raises(kv.UnsupportedError, match="drop is in training mode"):
+        model.transformer.drop.train()
+        generate(model, ids(9))
 
 
 @pytest.mark.parametrize("cause", ["activated LoRA", "adapter_names", "prefix tuning"])

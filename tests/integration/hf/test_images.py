@@ -100,7 +100,7 @@ def test_cold_resent_on_a_second_turn_and_with_the_picture_changed(family, max_b
     encoded, encode = [], model.model.get_image_features
     counting = functools.wraps(encode)(lambda *a, **k: encoded.append(1) or encode(*a, **k))
     monkeypatch.setattr(model.model, "get_image_features", counting)
-    with kv.hf.attach(model, **F32, max_batch=max_batch) as cache:
+    with kv.hf.attach(model, reuse_with_hooks=True, **F32, max_batch=max_batch) as cache:
         for row, expected, reused in zip(
             rows, stock, (0, length - 1, length + 19, 10), strict=True
         ):

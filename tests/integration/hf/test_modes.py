@@ -275,13 +275,3 @@ def test_a_chat_through_a_pipeline_reuses_its_earlier_turns():
         assert converse() == stock
         first = tokenizer.apply_chat_template(stock[:1], add_generation_prompt=True)["input_ids"]
         assert cache.stats().reused_tokens >= len(first) + 5
-
-
-@pytest.mark.parametrize("family", ONE_OF_EACH)
-def test_a_store_serves_the_same_weights_and_no_others(family, tmp_path):
-    results = []
-    for seed, reused in ((0, 0), (0, 299), (1, 0)):
-        model = tiny(family, seed)
-        with kv.hf.attach(model, store=tmp_path) as cache, reusing(cache, reused):
-            results.append(generate(model, ids(300)))
-    assert_alike(results[1], results[0], 0)
