@@ -139,6 +139,10 @@ class Cache:
     def capacity(self) -> int:
         return self._layout.settings.capacity
 
+    @property
+    def page_size(self) -> int:
+        return self._layout.settings.page_size
+
     def begin(
         self,
         prompt: ArrayLike = (),

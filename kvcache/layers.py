@@ -8,7 +8,7 @@ import numpy as np
 
 from kvcache._util import inputs
 from kvcache._util.arrays import Array
-from kvcache.errors import InvalidInputError
+from kvcache.errors import InvalidInputError, UnsupportedError
 
 
 @dataclass(frozen=True)
@@ -168,6 +168,21 @@ def rotated_dims(layer: Attention) -> int:
 def rope_speeds(rope: Rope, dims: int) -> Array:
     """The radians a position of each pair among `dims` rotated values, in float64."""
     return np.array(rope.frequencies or rope.theta ** (-np.arange(0, dims, 2) / dims))
+
+
+def require_movable(layers: Iterable[Layer]) -> None:
+    """Refuse layers whose keys cannot be moved to other positions."""
+    for number, layer in attention_layers(layers).items():
+        if layer.rope is None:
+            raise UnsupportedError(
+                f"the keys of layer {number} cannot be moved, because it has no rope; "
+                "give it the model's Rope, or Rope(dims=0) if its keys do not depend on position"
+            )
+        if layer.latent and rotated_dims(layer) + value_dim(layer) > layer.head_dim:
+            raise UnsupportedError(
+                f"moving the keys of latent layer {number} would rotate its values too; "
+                f"its Rope needs dims of at most {layer.head_dim - value_dim(layer)}"
+            )
 
 
 def checked_layers(layers: Iterable[Layer]) -> tuple[Layer, ...]:

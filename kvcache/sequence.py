@@ -13,7 +13,9 @@ from kvcache.core.gate import Gate
 from kvcache.core.sequence_state import SequenceState
 from kvcache.core.settings import TensorMode
 from kvcache.errors import InvalidInputError, KVCacheError, UnsupportedError
+from kvcache.layers import require_movable
 from kvcache.reuse import Reuse
+from kvcache.tensors.kernels.rope import rotated
 from kvcache.tensors.pools import Tensors
 
 _MOST = inputs.MAX_ID
@@ -195,7 +197,11 @@ class Sequence:
         self._state.require_live()
         self._tensors.require_own("read")
         state = self._state
-        return self._tensors.read(layer, state.visible_cells, state.key_offsets)
+        k, v = self._tensors.read(layer, state.visible_cells)
+        if state.key_positions:
+            offsets = state.offsets(state.length - len(k), state.length)
+            k = rotated(k, self._tensors.bindings.attention(layer).layer, offsets)
+        return k, v
 
     def _read_state(self, layer: int) -> Mapping[str, Floats]:
         self._state.require_live()
@@ -207,9 +213,8 @@ class Sequence:
     def _move(self, edit: Callable[..., None], start: int, stop: int | None, by: int) -> None:
         if self._tensors.mode is TensorMode.EXTERNAL:
             raise self._tensors.absent(edit.__name__)
-        self._gate.change(
-            edit, self._books, self._state, start, stop, by, self._tensors.layout.layers
-        )
+        require_movable(self._tensors.layout.layers)
+        self._gate.change(edit, self._books, self._state, start, stop, by)
 
     def _chunks(self, size: int) -> Iterator[Ints]:
         state, start, has_state = self._state, len(self), bool(self._books.prefixes.state)

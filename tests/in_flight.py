@@ -48,7 +48,7 @@ class Flight:
 
     def _attend(self, number, array, seq, indices, rows):
         table, layer = self.cache.table(number, {seq: indices}), self.cache.layers[number]
-        size = self.cache._layout.settings.page_size
+        size = self.cache.page_size
         array[table.slots] = rows[indices.start :]
         cells = (table.pages[0, :, None] * size + np.arange(size)).ravel()
         layer = layer.attention if isinstance(layer, kv.Parallel) else layer

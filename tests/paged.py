@@ -8,7 +8,7 @@ import itertools
 import numpy as np
 
 import kvcache as kv
-from tests.support import books, parts_of, visible
+from tests.support import parts_of, visible
 
 
 def hashes(tokens):
@@ -19,7 +19,7 @@ def hashes(tokens):
 class PagedEngine:
     def __init__(self, cache):
         self.cache, self.computed, self.tables = cache, 0, {}
-        self.page_size = books(cache).settings.page_size
+        self.page_size = cache.page_size
         pools = cache.stats().pools
         self.arrays = {n: np.full(pool.size, -1) for pool in pools[::-1] for n in pool.layers}
         self.states = np.full((len(cache.layers), pools[-1].size), -1)

@@ -4,8 +4,6 @@ Any free page would be correct, so fragmentation never refuses a request. The ch
 speed, and nothing else in the cache depends on it. No cost here grows with the size of the pool.
 """
 
-from typing import Protocol
-
 import numpy as np
 
 from kvcache._util.arrays import IntList, Mask
@@ -14,22 +12,6 @@ from kvcache.errors import audit
 ZONE = 256
 """Neighbouring cells that `ZoneAllocator` keeps for one sequence if it can."""
 _OFFSETS = np.arange(ZONE)
-
-
-class Allocator(Protocol):
-    free: int
-
-    def take(self, count: int, after: int) -> IntList:
-        """Take `count <= free` pages for a sequence whose last page is `after`, or -1."""
-
-    def give_back(self, pages: IntList) -> None:
-        """Free pages that are taken and distinct."""
-
-    def rebuild(self, taken: Mask) -> None:
-        """Start again, with just these pages taken."""
-
-    def check(self, taken: Mask) -> None:
-        """Audit the allocator against the pages that have a holder."""
 
 
 class FreeList:
@@ -41,6 +23,7 @@ class FreeList:
         self._freed: list[int] = []
 
     def take(self, count: int, after: int) -> IntList:
+        """Take `count <= free` pages for a sequence whose last page is `after`, or -1."""
         self.free -= count
         if count == 1 and self._freed:
             return [self._freed.pop()]
@@ -53,6 +36,7 @@ class FreeList:
         self._freed += pages if isinstance(pages, list) else pages.tolist()
 
     def rebuild(self, taken: Mask) -> None:
+        """Start again, with just these pages taken."""
         self.free = int(np.count_nonzero(~taken))
         self._untouched = int(np.flatnonzero(taken).max(initial=-1)) + 1
         self._freed = np.flatnonzero(~taken[: self._untouched]).tolist()

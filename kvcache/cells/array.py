@@ -15,7 +15,7 @@ import numpy as np
 
 from kvcache._util import inputs, memory
 from kvcache._util.arrays import Array, IntList, Ints, Mask, read_only
-from kvcache.cells.allocator import Allocator, FreeList, ZoneAllocator
+from kvcache.cells.allocator import FreeList, ZoneAllocator
 from kvcache.errors import UnsupportedError, audit
 
 BYTES_PER_PAGE = 9
@@ -35,7 +35,7 @@ class CellArray:
         self._used, pages = 0, self.size // page_size
         with memory.claim(pages * BYTES_PER_PAGE, f"an array of {self.size:,} cells"):
             self._live_counts, self._cached_counts = np.zeros((2, pages), np.int32)
-            self._allocator: Allocator = ZoneAllocator(pages) if neighbours else FreeList(pages)
+            self._allocator = ZoneAllocator(pages) if neighbours else FreeList(pages)
         self.refs, self.cached = read_only(self._live_counts), read_only(self._cached_counts)
         self._live, self._cached = self._live_counts.data, self._cached_counts.data  # for one page
 

@@ -88,12 +88,14 @@ class Positions:
         count = bisect_right(self._starts, start) - 1
         del self._starts[:count], self._firsts[:count], self._strides[:count]
 
-    def splice(self, index: int, other: "Positions", start: int, delta: int = 0) -> None:
-        """From `index` on, have the positions that another has from `start` on, plus `delta`."""
-        self._drop_from(index)
+    def spliced(self, index: int, other: "Positions", start: int, delta: int = 0) -> "Positions":
+        """A copy that has, from `index` on, another's positions from `start` on plus `delta`."""
+        twin = self.copy()
+        twin._drop_from(index)
         for run in range(bisect_right(other._starts, start) - 1, len(other._starts)):
             at = max(other._starts[run], start)
-            self._add(at - start + index, other.at(at) + delta, other._strides[run])
+            twin._add(at - start + index, other.at(at) + delta, other._strides[run])
+        return twin
 
     def check(self) -> None:
         positions = self.between(self._starts[0], self._starts[-1] + 1)

@@ -90,11 +90,12 @@ def _check_holders_agree(manager: Manager, pool: Pool) -> None:
     """All who hold a cell take it for the same token, and live ones for the same position."""
     cells, tokens, positions = [NOTHING], [NOTHING], [NOTHING]
     for sequence in manager.live:
+        stored = sequence.key_positions or sequence.index.positions
         for length, table in sequence.tables_in(pool):
             span = table.between(0, length)
             cells.append(span.cells)
             tokens.append(sequence.index.tokens.values[span.start : span.stop])
-            positions.append(sequence.key_positions(span.start, span.stop))
+            positions.append(stored.between(span.start, span.stop))
     audit(_one_each(cells, positions), "cells have their positions")
     if pool is manager.prefixes.full:
         for node in manager.prefixes.tree.root.subtree():

@@ -7,6 +7,7 @@ that is inside one. Its two ends are not inside it.
 from bisect import bisect_left
 
 from kvcache._util.arrays import Ints, Mask
+from kvcache.cells.table import after_removal
 
 
 class Bidirectional(tuple[tuple[int, int], ...]):
@@ -37,13 +38,9 @@ class Bidirectional(tuple[tuple[int, int], ...]):
         """The spans once the tokens `low .. high - 1` are removed."""
         if not self or self[-1][1] <= low:
             return self
-
-        def moved(index: int) -> int:
-            return index - (min(max(index, low), high) - low)
-
         kept = bisect_left(self, (self.floor(low),))
-        later = ((moved(a), moved(b)) for a, b in self[kept:] if moved(a) < moved(b))
-        return Bidirectional((*self[:kept], *later))
+        later = ((after_removal(a, low, high), after_removal(b, low, high)) for a, b in self[kept:])
+        return Bidirectional((*self[:kept], *((a, b) for a, b in later if a < b)))
 
     def _starting_in(self, low: int, high: int) -> tuple[tuple[int, int], ...]:
         return self[bisect_left(self, (low,)) : bisect_left(self, (high,))]

@@ -1,13 +1,10 @@
 """Editing positions: removing tokens, and moving them.
 
 The rows after an edit were computed in the old context, so they are not a cold run's. That is why
-nothing from the first edited token on is offered for reuse. No edit changes or copies a row: a move
-only changes the sequence's `KeyOffsets`. Edits need pages of one cell.
+nothing from the first edited token on is offered for reuse. No edit changes or copies a row: see
+`SequenceState.key_positions`. Edits need pages of one cell.
 """
 
-import numpy as np
-
-from kvcache._util.arrays import Ints
 from kvcache._util.inputs import MAX_ID
 from kvcache.cells.positions import Positions
 from kvcache.cells.table import after_removal
@@ -15,7 +12,6 @@ from kvcache.core.manager import Manager
 from kvcache.core.resume import what_is_missing
 from kvcache.core.sequence_state import SequenceState
 from kvcache.errors import InvalidInputError, RewindError, UnsupportedError
-from kvcache.layers import Layer, attention_layers, rotated_dims, value_dim
 
 
 def remove(manager: Manager, sequence: SequenceState, start: int, stop: int | None) -> None:
@@ -27,67 +23,42 @@ def remove(manager: Manager, sequence: SequenceState, start: int, stop: int | No
         manager.truncate(sequence, low)
         sequence.make_private(low)
         return
-    old = sequence.index.positions
-    positions = old.copy()
-    positions.splice(low, old, high)
+    positions = sequence.index.positions.spliced(low, sequence.index.positions, high)
     _require_rows(manager, sequence, positions, low, high)
     manager.prefixes.move_cursor(sequence, sequence.cursor, low)
     sequence.remove(low, high, positions)
 
 
 def shift(
-    manager: Manager,
-    sequence: SequenceState,
-    start: int,
-    stop: int | None,
-    delta: int,
-    layers: tuple[Layer, ...],
+    manager: Manager, sequence: SequenceState, start: int, stop: int | None, delta: int
 ) -> None:
     """Add `delta` to the positions from `start` up to `stop`."""
     low, high = _indices(manager, sequence, start, stop)
     if low < high and delta:
         old = sequence.index.positions
-        _require_order(sequence, low, high, old.at(low) + delta, old.at(high - 1) + delta)
-        _require_rope(layers)
-        positions = old.copy()
-        positions.splice(low, old, low, delta)
-        _move(manager, sequence, positions, np.array([low, high]), np.array([delta, 0]))
+        _move(manager, sequence, low, high, old.spliced(low, old, low, delta))
 
 
 def divide(
-    manager: Manager,
-    sequence: SequenceState,
-    start: int,
-    stop: int | None,
-    divisor: int,
-    layers: tuple[Layer, ...],
+    manager: Manager, sequence: SequenceState, start: int, stop: int | None, divisor: int
 ) -> None:
     """Floor-divide the positions from `start` up to `stop`."""
     low, high = _indices(manager, sequence, start, stop)
-    old = sequence.index.positions
-    low = max(low, old.search(1))  # position 0 stays as it is
+    positions = sequence.index.positions.copy()
+    low = max(low, positions.search(1))  # position 0 stays as it is
     if low < high and divisor > 1:
-        _require_order(sequence, low, high, old.at(low) // divisor, old.at(high - 1) // divisor)
-        _require_rope(layers)
-        positions, before = old.copy(), old.between(low, high)
-        positions.set_from(low, before // divisor)
-        deltas = np.append(before // divisor - before, 0)
-        _move(manager, sequence, positions, np.arange(low, high + 1), deltas)
+        positions.set_from(low, positions.between(low, high) // divisor)
+        _move(manager, sequence, low, high, positions)
 
 
-def _move(
-    manager: Manager, sequence: SequenceState, positions: Positions, starts: Ints, deltas: Ints
-) -> None:
-    """The tokens from each of `starts` on move by its delta, which for the last is 0.
-
-    `positions` are right up to that last one.
-    """
-    first, stop = starts.item(0), starts.item(-1)
-    positions.splice(stop, sequence.index.positions, stop)
+def _move(manager: Manager, sequence: SequenceState, low: int, high: int, moved: Positions) -> None:
+    """Give the tokens `low .. high - 1` the positions that they have in `moved`."""
+    _require_order(sequence, low, high, moved.at(low), moved.at(high - 1))
+    positions = moved.spliced(high, sequence.index.positions, high)
     positions.truncate(sequence.length)
-    _require_rows(manager, sequence, positions, first, first)
-    manager.prefixes.move_cursor(sequence, sequence.cursor, first)
-    sequence.move(starts, deltas, positions)
+    _require_rows(manager, sequence, positions, low, low)
+    manager.prefixes.move_cursor(sequence, sequence.cursor, low)
+    sequence.move(low, positions)
 
 
 def _indices(
@@ -135,20 +106,6 @@ def _require_order(sequence: SequenceState, low: int, high: int, first: int, las
             raise InvalidInputError(
                 f"the edit would reorder tokens, with position {before:,} before {after:,}; "
                 "remove or move the tokens in the way first"
-            )
-
-
-def _require_rope(layers: tuple[Layer, ...]) -> None:
-    for number, layer in attention_layers(layers).items():
-        if layer.rope is None:
-            raise UnsupportedError(
-                f"the keys of layer {number} cannot be moved, because it has no rope; "
-                "give it the model's Rope, or Rope(dims=0) if its keys do not depend on position"
-            )
-        if layer.latent and rotated_dims(layer) + value_dim(layer) > layer.head_dim:
-            raise UnsupportedError(
-                f"moving the keys of latent layer {number} would rotate its values too; "
-                f"its Rope needs dims of at most {layer.head_dim - value_dim(layer)}"
             )
 
 

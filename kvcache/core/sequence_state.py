@@ -20,7 +20,6 @@ from kvcache.cells.index import PositionIndex
 from kvcache.cells.positions import Positions
 from kvcache.cells.table import BlockTable, Span, after_removal
 from kvcache.core.bidirectional import CAUSAL, Bidirectional
-from kvcache.core.offsets import UNMOVED, KeyOffsets
 from kvcache.core.pools import Pool, Visibility
 from kvcache.core.resume import ResumeSearch, ResumeSource
 from kvcache.errors import InvalidInputError
@@ -105,7 +104,12 @@ class SequenceState:
     reuse: Reuse = field(default=Reuse(0, 0, Reason.COLD))
     private_from: int | None = None
     """The index from which its rows may not be a cold run's, and so are offered to nobody."""
-    key_offsets: KeyOffsets = UNMOVED
+    key_positions: Positions | None = None
+    """Once tokens have moved, the positions that they would have had if none ever had.
+
+    The stored keys, old and new, are rotated for these. Rotating one again would round it again,
+    so attention makes up for the difference instead.
+    """
     pin: Pin | None = None
     status: Status = IDLE
     is_fork: bool = False
@@ -134,6 +138,7 @@ class SequenceState:
         index = self.index.fork(stop=self.length)
         twin = replace(self, index=index, chain=self.chain.fork(index.tokens), is_fork=True)
         twin.cursor, twin.pin, twin.handle = self.cursor.copy(), None, None
+        twin.key_positions = self.key_positions and self.key_positions.copy()
         twin.reserved_to, twin.writable_to, twin.slots = self.length, -1, ()
         return twin
 
@@ -199,9 +204,10 @@ class SequenceState:
         """A search of `sources` for the lengths from which this sequence could go on."""
         return ResumeSearch(self.index.positions, sources, follows_prompt, self.bidirectional)
 
-    def key_positions(self, start: int, stop: int) -> Ints:
-        """The positions that the stored keys of the tokens `start .. stop - 1` are rotated for."""
-        return self.index.positions.between(start, stop) - self.key_offsets.between(start, stop)
+    def offsets(self, start: int, stop: int) -> Ints:
+        """How far each of the tokens `start .. stop - 1` is from its stored key's position."""
+        stored = self.key_positions or self.index.positions
+        return self.index.positions.between(start, stop) - stored.between(start, stop)
 
     def visible_cells(self, pool: Pool, visibility: Visibility) -> Span:
         """The cells of the tokens that the next one will see."""
@@ -340,7 +346,7 @@ class SequenceState:
     def truncate(self, length: int) -> None:
         """Forget all that is past `length`, the rest of the prompt and the reservation included."""
         if self.private_from is not None and length <= self.private_from:
-            self.private_from = None
+            self.private_from = self.key_positions = None
         if length < self.chain.plain_from:
             # An image or a given position is cut off. If the same tokens are stepped again,
             # only the engine knows whether they stand for that image.
@@ -349,8 +355,8 @@ class SequenceState:
             self.prompt_length, self.media, self.due = 0, (), ()
         if length < self.reusable_length:
             self.reusable_length = self.reuse_limit = 0
-        if self.key_offsets:
-            self.key_offsets = self.key_offsets.without(length, self.length, self.length)
+        if self.key_positions:
+            self.key_positions.truncate(length)
         self.bidirectional = self.bidirectional.without(length, len(self.index))
         self.chain.truncate(length)
         for table in self.index.tables.values():
@@ -368,7 +374,8 @@ class SequenceState:
         self.make_private(start)
         self.chain.truncate(start)
         self.index.edit(start, stop, positions)
-        self.key_offsets = self.key_offsets.without(start, stop, self.length)
+        if self.key_positions:
+            self.key_positions = self.key_positions.spliced(start, self.key_positions, stop)
         self.bidirectional = self.bidirectional.without(start, stop)
         self.length = self.reserved_to = self.index.stop
         self.writable_to = -1
@@ -378,8 +385,8 @@ class SequenceState:
                 table.remove(start, stop)
             self.pin = self.pin._replace(length=after_removal(self.pin.length, start, stop))
 
-    def move(self, starts: Ints, deltas: Ints, positions: Positions) -> None:
-        """Move the tokens from each of `starts` on by its delta, to these `positions`."""
-        self.make_private(first := starts.item(0))
+    def move(self, first: int, positions: Positions) -> None:
+        """Give the tokens new `positions`, which differ from the token `first` on."""
+        self.make_private(first)
+        self.key_positions = self.key_positions or self.index.positions
         self.index.edit(first, first, positions)
-        self.key_offsets = self.key_offsets.moved(starts, deltas, self.length)

@@ -162,7 +162,7 @@ class LayerView(transformers.Cache):  # type: ignore[misc]
         if not (alike and mask.dtype is torch.bool and (mask.numpy() == expected).all()):
             raise UnsupportedError(
                 f"the model's mask in layer {number} is not the causal, sliding or chunked one "
-                "that its config describes"
+                "that its config describes, or the text is longer than the model's context"
             )
         self._checked[rule] = mask
 

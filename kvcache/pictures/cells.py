@@ -121,9 +121,9 @@ def _contents(manager: Manager, pool: Pool) -> dict[int, tuple[int, int]]:
         for checkpoint in prefixes.checkpoints.kept:
             note(checkpoint.spans[pool], *_prefix(checkpoint.cursor))
     for sequence in manager.live:
-        index = sequence.index
+        index, stored = sequence.index, sequence.key_positions or sequence.index.positions
         for length, table in sequence.tables_in(pool):
-            note(table.between(0, length), index.tokens.values, sequence.key_positions(0, length))
+            note(table.between(0, length), index.tokens.values, stored.between(0, length))
     return found
 
 

@@ -9,10 +9,10 @@ from kvcache._util import inputs
 from kvcache._util.arrays import Array
 from kvcache.cells.array import CellArray
 from kvcache.cells.index import PositionIndex
+from kvcache.cells.positions import Positions
 from kvcache.cells.table import BlockTable, Span
 from kvcache.core.bidirectional import Bidirectional
 from kvcache.core.manager import Manager
-from kvcache.core.offsets import UNMOVED, KeyOffsets
 from kvcache.core.pools import Pool
 from kvcache.core.prefix_cache import PrefixCache
 from kvcache.core.sequence_state import Pin, SequenceState
@@ -62,8 +62,9 @@ def to_record(manager: Manager, tensors: Tensors, sequence: SequenceState) -> Re
         fields["bidirectional"] = [list(span) for span in sequence.bidirectional]
     if sequence.reuse_limit < sequence.reusable_length:
         fields["reuse_limit"] = sequence.reuse_limit
-    if sequence.key_offsets:
-        fields["offsets"] = np.column_stack(sequence.key_offsets).tolist()
+    if sequence.key_positions and (offsets := sequence.offsets(0, sequence.length)).any():
+        starts = np.flatnonzero(np.diff(offsets, prepend=offsets[0] - 1))
+        fields["offsets"] = np.column_stack([starts, offsets[starts]]).tolist()
     return Record(KIND, fields, arrays)
 
 
@@ -179,16 +180,17 @@ def _sequence(
         reserved_to=length,
         reuse=Reuse(0, 0, Reason.COLD if settings.prefix_caching else Reason.DISABLED),
         private_from=_length(fields, "edited", length, optional=True),
-        key_offsets=_key_offsets(fields, length),
+        key_positions=_key_positions(fields, positions),
     )
     due = inputs.lengths("checkpoint lengths", fields["due"])
     sequence.plan_checkpoints(due if manager.prefixes.takes_checkpoints else ())
     return sequence
 
 
-def _key_offsets(fields: dict[str, Any], length: int) -> KeyOffsets:
+def _key_positions(fields: dict[str, Any], positions: Array) -> Positions | None:
     if "offsets" not in fields:
-        return UNMOVED
+        return None
+    length = len(positions)
     runs = [
         (
             inputs.integer("an index", at, 0, length),
@@ -202,7 +204,11 @@ def _key_offsets(fields: dict[str, Any], length: int) -> KeyOffsets:
     edited = _length(fields, "edited", length, optional=True)
     if edited is None or offsets[starts < edited].any():
         raise ValueError("a token has moved that was not edited")
-    return KeyOffsets(starts, offsets)
+    unmoved, stored = positions - offsets.repeat(np.diff(starts, append=length)), Positions()
+    if (np.diff(unmoved, prepend=0) < 0).any():
+        raise ValueError("its keys' positions are out of order")
+    stored.set_from(0, unmoved)
+    return stored
 
 
 def _length(fields: dict[str, Any], name: str, most: int, optional: bool = False) -> int | None:

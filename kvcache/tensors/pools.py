@@ -9,11 +9,9 @@ from kvcache._util import machine
 from kvcache._util.arrays import Array, Floats
 from kvcache.cells.table import Span
 from kvcache.core.layout import Bindings
-from kvcache.core.offsets import KeyOffsets
 from kvcache.core.pools import Pool, Visibility
 from kvcache.core.settings import MOST_THREADS, TensorMode
 from kvcache.errors import UnsupportedError
-from kvcache.tensors.kernels.rope import rotated
 from kvcache.tensors.layout import CacheLayout
 from kvcache.tensors.rows import Rows
 from kvcache.tensors.states import StateSlots
@@ -59,12 +57,7 @@ class Tensors:
             f'{call} needs rows or states, and with tensors="external" only your engine has them'
         )
 
-    def read(
-        self,
-        layer: int,
-        held: Callable[[Pool, Visibility], Span],
-        offsets: KeyOffsets,
-    ) -> tuple[Floats, Floats]:
+    def read(self, layer: int, held: Callable[[Pool, Visibility], Span]) -> tuple[Floats, Floats]:
         """A layer's keys and values. `held` gives the cells that a mask sees in a pool."""
         binding = self.bindings.attention(layer)
         start, cells = held(binding.pool, binding.visibility)
@@ -73,8 +66,6 @@ class Tensors:
             newer = held(exact, exact.visibility).between(start, start + len(cells)).cells
             last = slice(len(cells) - len(newer), None)
             k[last], v[last] = self.rows[exact][binding.source].read(newer)
-        if offsets:
-            k = rotated(k, binding.layer, offsets.between(start, start + len(k)))
         return k, v
 
     def by_name(self, pool: Pool) -> dict[str, Array]:

@@ -12,7 +12,6 @@ import numpy as np
 
 from kvcache._util.arrays import NOTHING, Floats, Ints
 from kvcache.core.batch import Batch
-from kvcache.core.offsets import KeyOffsets
 from kvcache.core.pools import Pool
 from kvcache.layers import Attention
 from kvcache.tensors.kernels.attention import PackedRows
@@ -50,13 +49,18 @@ def by_offset(whole: Source, batch: Batch) -> Iterator[Source]:
         end += len(table.pages)
         origin = end - table.stop  # where the token with index 0 would be in `cells`
         seen = ranges[:, own] - origin
-        runs, short = _runs(sequence.key_offsets, int(seen[0].min()), int(seen[1].max()))
-        for number, (start, stop, offset) in enumerate(runs):
-            long_runs[:2, number, own] = seen.clip(start, stop) + origin
-            long_runs[2, number, own] = offset
+        first, last = int(seen[0].min()), int(seen[1].max())
+        if not sequence.key_positions:
+            long_runs[:2, 0, own], short_ranges[:, own] = ranges[:, own], sum(map(len, short_cells))
+            continue
+        offsets, is_short = sequence.offsets(first, last), np.ones(last - first, np.bool_)
+        for number, (start, stop) in enumerate(_long_runs(offsets)):
+            long_runs[:2, number, own] = seen.clip(first + start, first + stop) + origin
+            long_runs[2, number, own], is_short[start:stop] = offsets[start], False
+        short = np.flatnonzero(is_short) + first
         short_ranges[:, own] = short.searchsorted(seen) + sum(map(len, short_cells))
         short_cells.append(cells[short + origin])
-        short_offsets.append(sequence.key_offsets.at(short))
+        short_offsets.append(offsets[is_short])
     for run in long_runs.swapaxes(0, 1):
         if run[1].any():
             yield Source(whole.pool, VisibleCells(cells, np.ascontiguousarray(run[:2])), run[2])
@@ -65,14 +69,8 @@ def by_offset(whole: Source, batch: Batch) -> Iterator[Source]:
         yield Source(whole.pool, visible, unpacked=(copied, np.concatenate(short_offsets)))
 
 
-def _runs(offsets: KeyOffsets, start: int, stop: int) -> tuple[list[list[int]], Ints]:
-    """Among some tokens, each long run's start, stop and offset; and the indices of the others."""
-    edges = np.append(offsets.starts, stop).clip(start, stop)
-    sizes = np.diff(edges)
-    longest = np.argsort(-sizes, kind="stable")[:_MOST_RUNS]
-    longest = longest[sizes[longest] >= _LONG_RUN] if offsets else longest
-    runs = np.column_stack([edges[longest], edges[longest + 1], offsets.offsets[longest]])
-    sizes[longest] = 0
-    return runs.tolist(), np.arange(sizes.sum()) + (edges[:-1] + sizes - sizes.cumsum()).repeat(
-        sizes
-    )
+def _long_runs(offsets: Ints) -> list[tuple[int, int]]:
+    """The start and the stop of each of the longest runs of equal offsets."""
+    edges = np.concatenate([[0], np.flatnonzero(np.diff(offsets)) + 1, [len(offsets)]])
+    longest = np.argsort(-np.diff(edges), kind="stable")[:_MOST_RUNS]
+    return [(edges[n], edges[n + 1]) for n in longest if edges[n + 1] - edges[n] >= _LONG_RUN]

@@ -35,16 +35,15 @@ class TensorStep:
         # Each is worked out once, however many layers ask.
         self._new_cells: dict[Pool, Ints] = {}
         self._sights: dict[object, tuple[list[Source], Sight]] = {}
-        self._offsets = [sequence.key_offsets for sequence in batch.sequences]
         self._new_offsets: Ints | None = None  # of each new token, if any sequence has moved
-        if any(self._offsets):
-            lasts = np.array([each.offsets[-1] for each in self._offsets])
-            self._new_offsets = lasts.repeat(batch.counts)
+        if any(sequence.key_positions for sequence in batch.sequences):
+            firsts = [each.offsets(each.length, each.length + 1) for each in batch.sequences]
+            self._new_offsets = np.concatenate(firsts).repeat(batch.counts)
 
     def encode(self, binding: AttentionBinding, k: Floats, v: Floats | None) -> dict[Pool, Encoded]:
         """The half of a write that can be refused. It may run outside the gate."""
         formats = self._tensors.formats
-        if self._new_offsets is not None:  # a new key joins its sequence's last run
+        if self._new_offsets is not None:  # a new key is stored as if no token had moved
             k = rotated(inputs.finite("k", k), binding.layer, -self._new_offsets)
         return {pool: encode(formats[pool][binding.source], k, v) for pool in _pools(binding)}
 
@@ -81,8 +80,8 @@ class TensorStep:
         rows, table = np.arange(first.item(0), stop.item(-1)), self._tables(binding.pool)[number]
         cells = table.pages[rows - table.start]
         k, v = self._tensors.rows[binding.pool][binding.source].read(cells)
-        if offsets := self._offsets[number]:
-            k = rotated(k, binding.layer, offsets.at(rows))
+        if (sequence := self._batch.sequences[number]).key_positions:
+            k = rotated(k, binding.layer, sequence.offsets(first.item(0), stop.item(-1)))
         return k, v, (first <= rows) & (rows < stop)
 
     def state(self, pool: Pool, layer: int, number: int) -> State:

@@ -162,3 +162,13 @@ def test_a_step_or_a_rejected_draft_costs_no_more_with_more_spans():
         return np.array([early, lines(lambda: (step(2), seq.truncate(len(seq) - 1)), repeats=3)])
 
     assert (work(400) < 1.2 * work(50)).all()
+
+
+def test_the_next_chunk_costs_no_more_with_more_spans():
+    def work(count):
+        cache = kv.Cache([FULL], 4096, tensors=False)
+        seq = cache.begin(**many_spans(count))
+        cache.step({seq: range(4 * count - 8)}).commit()
+        return lines(lambda: next(seq.chunks(6)), repeats=1)
+
+    assert work(400) == work(50)
