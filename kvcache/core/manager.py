@@ -170,16 +170,11 @@ class Manager:
         for sequence, tokens in batch.items():
             start = sequence.length
             sequence.commit(tokens)
-            if start < sequence.prompt_length:  # others may be waiting to catch up with it
-                prefixes.publish(sequence)
-            else:
-                prefixes.unpublished[sequence] = None
-            if prefixes.bounded:
-                if prefixes.state and sequence in states:
-                    sequence.take_state(prefixes.state, states[sequence])
-                prefixes.keep_due_checkpoints(sequence, start)
-                for window in self._windows:
-                    sequence.slide(window)
+            if prefixes.state and sequence in states:
+                sequence.take_state(prefixes.state, states[sequence])
+            prefixes.follow_commit(sequence, start)
+            for window in self._windows:
+                sequence.slide(window)
 
     def next_checkpoint(self, sequence: SequenceState) -> int | None:
         sequence.require_live()

@@ -106,6 +106,23 @@ class PrefixCache:
         if sequence.length:
             self.unpublished[sequence] = None
 
+    def follow_commit(self, sequence: SequenceState, start: int) -> None:
+        """The tokens from `start` on were just committed, and the windows have not moved on yet.
+
+        So a window has the rows of every checkpoint on the way. A state exists only for the last.
+        """
+        if start < sequence.prompt_length:  # others may be waiting to catch up with it
+            self.publish(sequence)
+        else:
+            self.unpublished[sequence] = None
+        if self.takes_checkpoints:
+            length = sequence.length - 1 if self.state else start
+            while (length := sequence.checkpoint_after(length)) <= sequence.length:
+                self.publish(sequence)
+                is_planned = length in sequence.due
+                reason = CheckpointReason.PLANNED if is_planned else CheckpointReason.PERIODIC
+                self.keep_checkpoint(sequence, length, reason)
+
     def publish(self, sequence: SequenceState) -> None:
         """Cache a sequence's committed tokens that are not private, with their full pool's cells.
 
@@ -154,19 +171,6 @@ class PrefixCache:
         self._limit_idle_tokens()
 
     # Checkpoints and pins
-
-    def keep_due_checkpoints(self, sequence: SequenceState, start: int) -> None:
-        """The tokens from `start` on were just committed, and the windows have not moved on yet.
-
-        So a window has the rows for every length on the way. A state exists only for the last.
-        """
-        length = sequence.length - 1 if self.state else start
-        while (length := sequence.checkpoint_after(length)) <= sequence.length:
-            self.publish(sequence)
-            reason = (
-                CheckpointReason.PLANNED if length in sequence.due else CheckpointReason.PERIODIC
-            )
-            self.keep_checkpoint(sequence, length, reason)
 
     def keep_checkpoint(
         self,
