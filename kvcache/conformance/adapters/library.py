@@ -23,11 +23,16 @@ class LibraryAdapter(Adapter):
 
     def new_cache(self, **settings: Any) -> kv.Cache:
         sizes = {name: getattr(self.setup, name) for name in _SIZES}
-        return kv.Cache(self.setup.layers, **{**sizes, **self.setup.options, **settings})
+        options = {name: each for name, each in self.setup.options.items() if name != "lookahead"}
+        return kv.Cache(self.setup.layers, **{**sizes, **options, **settings})
 
     def compute(self, step: kv.Step, feeds: list[Feed]) -> list[dict[int, Any]]:
         """Do a step's work in every layer, and return each sequence's result."""
         raise NotImplementedError
+
+    def limit_reuse(self, seq: int, prompt: list[int], identity: dict[str, Any]) -> int | None:
+        """The `reuse_at_most` for a prompt that is about to begin."""
+        return None
 
     def begin(
         self,
@@ -40,8 +45,9 @@ class LibraryAdapter(Adapter):
         bidirectional: Any = (),
         checkpoint_at: Any = (),
     ) -> int:
-        identity = {"salt": salt, "adapter": adapter, "media": media, "positions": positions}
-        identity["bidirectional"] = bidirectional
+        identity: dict[str, Any] = {"salt": salt, "adapter": adapter, "media": media}
+        identity |= {"positions": positions, "bidirectional": bidirectional}
+        identity["reuse_at_most"] = self.limit_reuse(seq, prompt, identity)
         peeked = self.cache.peek(prompt, **identity)
         self.live[seq] = self.cache.begin(prompt, checkpoint_at=checkpoint_at, **identity)
         reuse = self.live[seq].reuse
