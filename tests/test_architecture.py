@@ -33,6 +33,7 @@ LEVELS = [
     "_util",
     "errors",
     "stats",
+    "spec",
 ]
 DEPTH = {part: depth for depth, level in enumerate(LEVELS) for part in level.split()}
 BOOKS = ("core", "prefix", "cells", "policy")
@@ -67,6 +68,7 @@ def test_imports_point_only_downward():
     ("parts", "unknown"),
     [
         (BOOKS, r"kvcache\.(tensors|storage)|numba|llvmlite|torch|safetensors"),
+        (["spec"], r"kvcache"),
         (["cells", "prefix", "policy"], r"kvcache\.layers"),
         (["policy"], r"kvcache\.(cells|prefix\.(tree|checkpoints)|core\.(?!settings))"),
         (["tensors"], r"kvcache\.(prefix|core\.(manager|sequence_state|prefix_cache|resume))"),
@@ -107,7 +109,7 @@ def test_importing_the_package_loads_none_of_the_tools():
 def test_each_module_in_the_root_has_a_public_class():
     homes = {getattr(getattr(kv, name), "__module__", "") for name in kv.__all__}
     modules = {f"kvcache.{path.stem}" for path in PACKAGE.glob("[!_]*.py")}
-    assert modules <= homes
+    assert modules - {"kvcache.spec"} <= homes  # that one is to be read, and is no part of the API
 
 
 def test_the_walk_in_the_docs_names_each_file_that_a_token_passes():

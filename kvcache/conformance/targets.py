@@ -13,6 +13,7 @@ from kvcache.errors import InvalidInputError, KVCacheError
 BUILT_IN = {
     "self": "kvcache.conformance.adapters.own:OwnCache",
     "self-external": "kvcache.conformance.adapters.external:ExternalCache",
+    "spec": "kvcache.conformance.adapters.spec:SpecCache",
     "llama.cpp": "kvcache.conformance.adapters.llama_cpp:LlamaCpp",
     "llama.cpp-corners": "kvcache.conformance.adapters.llama_cpp:LlamaCppCorners",
     "llama.cpp-hybrid": "kvcache.conformance.adapters.llama_cpp_hybrid:LlamaCppHybrid",

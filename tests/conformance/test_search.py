@@ -9,6 +9,7 @@ import kvcache as kv
 from kvcache import conformance
 from kvcache.conformance.adapters.external import ExternalCache
 from kvcache.conformance.adapters.own import OwnCache
+from kvcache.conformance.adapters.spec import SpecCache
 from tests.conformance import adapters
 from tests.support import slow
 
@@ -19,14 +20,14 @@ def names(finding):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
-@pytest.mark.parametrize("adapter", [OwnCache, ExternalCache])
+@pytest.mark.parametrize("adapter", [OwnCache, ExternalCache, SpecCache])
 def test_the_library_passes_in_every_mix_of_layers_formats_and_pages(adapter, seed):
     report = conformance.check(adapter, seed=seed, examples=len(adapter.setups), isolate=False)
     assert not report.findings, report
     assert not [gap for gap in report.not_checked if "never succeeded" in gap]
 
 
-@pytest.mark.parametrize("target", [slow("self"), "self-external"])
+@pytest.mark.parametrize("target", [slow("self"), "self-external", slow("spec")])
 def test_the_library_passes_a_short_run(target):
     report = conformance.check(target, seed=2, examples=15, isolate=False)
     assert not report.findings, report
