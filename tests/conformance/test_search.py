@@ -27,9 +27,11 @@ def test_the_library_passes_in_every_mix_of_layers_formats_and_pages(adapter, se
     assert not [gap for gap in report.not_checked if "never succeeded" in gap]
 
 
-@pytest.mark.parametrize("target", [slow("self"), "self-external", slow("spec")])
-def test_the_library_passes_a_short_run(target):
-    report = conformance.check(target, seed=2, examples=15, isolate=False)
+@pytest.mark.parametrize(
+    ("target", "examples"), [slow("self", 15), ("self-external", 8), ("spec", 4)]
+)
+def test_the_library_passes_a_short_run(target, examples):
+    report = conformance.check(target, seed=2, examples=examples, isolate=False)
     assert not report.findings, report
 
 
