@@ -22,6 +22,8 @@ class Lookup:
         self.cursor = prefixes.match(sequence)
         allowed = self.cursor.back_to(sequence.reuse_limit)
         sources = [prefixes.full_source(allowed), *prefixes.window_and_state_sources(allowed)]
+        if allowed.length < self.cursor.length:  # a limit hides nobody who could serve it
+            sources += prefixes.window_and_state_sources(self.cursor)
         self._search = sequence.search(sources, follows_prompt=True)
         self.length = allowed.length
         if self._search.lacking(pools, self.length):

@@ -116,6 +116,9 @@ class PrefixCache:
         else:
             self.unpublished[sequence] = None
         if self.takes_checkpoints:
+            if self.state and sequence.index.tables[self.state].stop == start < sequence.length:
+                self.publish(sequence)  # no state came with these tokens, so keep the last one
+                self.keep_checkpoint(sequence, start, CheckpointReason.LEFT_BEHIND)
             length = sequence.length - 1 if self.state else start
             while (length := sequence.checkpoint_after(length)) <= sequence.length:
                 self.publish(sequence)
@@ -148,7 +151,7 @@ class PrefixCache:
     def rewind(self, sequence: SequenceState, length: int) -> None:
         """A published sequence is about to be truncated."""
         if sequence.pin and sequence.pin.length > length:
-            self.unpin(sequence, CheckpointReason.UNPINNED)
+            self.unpin(sequence, CheckpointReason.LEFT_BEHIND)
         if sequence.cursor.length - length < self._settings.page_size:
             self.tree.reject(sequence.cursor, length)  # a few drafts would hold a whole page
         self.move_cursor(sequence, sequence.cursor, length)
@@ -211,7 +214,7 @@ class PrefixCache:
                 "release one of them, or raise checkpoints"
             )
         self.publish(sequence)
-        self.unpin(sequence, CheckpointReason.UNPINNED)
+        self.unpin(sequence, CheckpointReason.LEFT_BEHIND)
         length, tables = sequence.length, sequence.index.tables
         pin = pin or Pin(length, {pool: tables[pool].fork(length) for pool in self.bounded})
         sequence.set_pin(pin)

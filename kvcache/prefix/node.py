@@ -213,8 +213,8 @@ class CheckpointReason(IntEnum):
 
     PERIODIC = 0
     """Its length is a multiple of `checkpoint_interval`."""
-    UNPINNED = 1
-    """A sequence had pinned it, and has moved its pin."""
+    LEFT_BEHIND = 1
+    """A sequence had its pin there, or its last state, and has moved on."""
     PINNED = 2
     """A sequence had pinned it until its release."""
     PLANNED = 3
@@ -237,7 +237,7 @@ class Checkpoint:
     @property
     def is_routine(self) -> bool:
         """Whether nothing in particular is expected to resume here."""
-        return self.reason <= CheckpointReason.UNPINNED
+        return self.reason <= CheckpointReason.LEFT_BEHIND
 
     def add_reason(self, reason: CheckpointReason) -> None:
         self.reason = max(self.reason, reason)

@@ -105,6 +105,17 @@ def test_a_sequence_with_no_state_is_refused_what_needs_one_until_it_gets_one():
     assert cache.peek([*tokens(8), 1, 2, 3]) == kv.Reuse(8, 10, "state")
 
 
+def test_the_last_state_stays_of_use_when_later_commits_bring_none():
+    cache = external([FULL, window(4), STATE])
+    seq = cache.begin()
+    seq.reserve(40, states=1)
+    cache.commit({seq: tokens(7)}, states={seq: seq.slots()[1][0]})
+    cache.commit({seq: tokens(40)[7:]})
+    assert cache.peek([*tokens(7), 1000, 1001]).length == 7
+    seq.release()
+    assert cache.peek(tokens(41)) == kv.Reuse(7, 40, "state")
+
+
 def test_next_checkpoint_names_each_length_that_chunks_end_at_and_skips_spans():
     cache = external([FULL, STATE], checkpoint_interval=16)
     seq, wanted = cache.begin(tokens(60), checkpoint_at=[5], bidirectional=[(30, 40)]), []

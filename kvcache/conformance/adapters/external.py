@@ -82,9 +82,9 @@ class ExternalCache(LibraryAdapter):
         random = Random(str(prompt))
         limit = random.randint(0, len(prompt))
         whole = self.cache.peek(prompt, **identity)
-        for most in (limit, whole.matched):
+        for most in (limit, whole.length, whole.matched):
             hit = self.cache.peek(prompt, **identity, reuse_at_most=most).length
-            is_right = hit <= most if most < whole.matched else hit == whole.length
+            is_right = hit <= most and (most < whole.length or hit >= whole.length)
             assert is_right, f"reuse_at_most={most} made a hit of {whole.length} one of {hit}"
         chosen = limit if self._looks_ahead and random.random() < 0.2 else None
         self._admission.ask(seq, prompt, {**identity, "reuse_at_most": chosen}, not self.live)
