@@ -5,6 +5,7 @@ import importlib.metadata
 import os
 import platform
 import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from benchmarks import (
     oracle,
     prefixes,
     quality,
+    schedulers,
     soak,
     startup,
     steps,
@@ -36,9 +38,10 @@ BENCHMARKS = {
         *(codecs.quantise, codecs.dequantise, prefixes.prefixes),
         *(bookkeeping.crowd, bookkeeping.index, bookkeeping.step, steps.batches, steps.tables),
         *(crowds.growth, startup.startup, soak.soak),
-        *(quality.quality, attach.attach, attach.cuts, store.store),
+        *(quality.quality, attach.attach, attach.cuts, store.store, store.document),
         *(
             conversations.conversations,
+            schedulers.schedulers,
             traces.checkpoints,
             traces.eviction,
             traces.traffic,
@@ -71,15 +74,24 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(BENCHMARKS):
         parser.error(f"there is no benchmark {unknown.pop()!r}")
-    print(machine(), end="\n\n")
-    for name in arguments.names or BENCHMARKS:
-        try:
-            table = BENCHMARKS[name]()
-            print(table.markdown(), flush=True)
-            if arguments.write:
-                _write(name, table)
-        except MissingPeer as missing:
-            print(f"SKIPPED {name}: {missing} is not installed\n", file=sys.stderr)
+    names = arguments.names or list(BENCHMARKS)
+    if len(names) == 1:
+        _run(names[0], arguments.write)
+        return
+    # A process each: vLLM patches torch and runs with the hub off, which others need.
+    for name in names:
+        command = [sys.executable, "-m", "benchmarks", name, *["--write"] * arguments.write]
+        subprocess.run(command, check=True)
+
+
+def _run(name: str, write: bool) -> None:
+    try:
+        table = BENCHMARKS[name]()
+        print(table.markdown(), f"Measured on: {machine()}.\n", sep="\n", flush=True)
+        if write:
+            _write(name, table)
+    except MissingPeer as missing:
+        print(f"SKIPPED {name}: {missing} is not installed\n", file=sys.stderr)
 
 
 def _write(name: str, table: Table) -> None:

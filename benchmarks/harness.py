@@ -1,12 +1,18 @@
 """Timing, and the tables that benchmarks return."""
 
 import importlib
+import os
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
+
+from tests.integration import vllm_install
+
+sys.path.append(str(vllm_install.FOLDER))  # last, so that it hides no installed package
 
 
 class MissingPeer(Exception):
@@ -14,6 +20,8 @@ class MissingPeer(Exception):
 
 
 def peer(module: str):
+    if module == "vllm":
+        os.environ.update(vllm_install.SETTINGS)
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from kvcache import conformance
+from tests.integration.vllm_install import python_with_vllm
 
 pytestmark = pytest.mark.integration
 
@@ -98,3 +99,12 @@ def test_sglang_goes_wrong_only_with_mixed_chunks():
     assert report["operations"]["step"]["done"] > 500
     assert all("mixed_chunk" in finding["setup"] for finding in report["findings"])
     assert run("docs/findings/sglang_faults.py").startswith(b"present")
+
+
+def test_nothing_is_found_in_the_manager_of_vllm():
+    result = python_with_vllm("-m", "kvcache", "check", "vllm", "--examples=52", "--json")
+    assert result.returncode == 0, result.stdout + result.stderr
+    report = json.loads(result.stdout)
+    assert not report["findings"]
+    assert report["operations"]["step"]["done"] > 1000
+    assert report["operations"]["speculate"]["done"] > 10

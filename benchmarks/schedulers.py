@@ -1,0 +1,25 @@
+"""The tokens that vLLM's schedulers compute on a kvcache, and on their own manager."""
+
+from benchmarks.harness import Table, peer, times
+
+
+def schedulers() -> Table:
+    peer("vllm")
+    from tests.integration.vllm_engine.traffic import COMPARISONS, compare
+
+    table = Table(
+        "Under vLLM's schedulers",
+        "The tokens that are computed, drafts included, when vLLM's scheduler runs on "
+        "[kvcache](vllm.md) and on its own manager, with ample room and a pretend model. The first "
+        "three rows are 16 chats of 4 turns that share 70 tokens, and the others have one turn. "
+        "Scheduling is asynchronous but in the first row. A pass has up to 8 requests and 128 "
+        "tokens; in the burst, all 16 prompts fit in one. Every answer equals a cold run's.",
+        ["traffic", "kvcache", "vLLM", "ratio", "kvcache's passes", "vLLM's passes"],
+    )
+    for name in COMPARISONS:
+        ours, theirs = compare(name)
+        assert not ours["wrong answers"] + theirs["wrong answers"]
+        computed = ours["computed"], theirs["computed"]
+        ratio = times(computed[0] / computed[1])
+        table.add(name, *computed, ratio, ours["passes"], theirs["passes"])
+    return table

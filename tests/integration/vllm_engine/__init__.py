@@ -1,0 +1,1 @@
+"""vLLM's real schedulers around a pretend model. Importing these modules imports vLLM."""
