@@ -24,6 +24,22 @@ def _decode(cache, live, table=False, commit=True):
     step.commit() if commit else step.abort()
 
 
+def _reserve_and_commit(cache, live, has_state):
+    """With a state, the engine updates one reserved slot in place, and hands none over."""
+    states = int(has_state)
+    for seq in live:
+        seq.reserve(1, states=states)
+    cache.commit({seq: [7] for seq in live})
+
+
+def _committed(cache, prompt, has_state):
+    seq = cache.begin(prompt)
+    for chunk in seq.chunks():
+        seq.reserve(len(chunk), states=int(has_state))
+        cache.commit({seq: chunk}, states={seq: seq.slots()[1][0]} if has_state else None)
+    return seq
+
+
 def _prefilled(cache, prompts, table=False):
     live = [cache.begin(prompt) for prompt in prompts]
     for seq in live:
@@ -45,31 +61,53 @@ def _mean_steps(*calls):
     return list(map(statistics.median, rounds))
 
 
-def batches() -> Table:
+def _paged_decode(layers, capacity, old, prompts):
+    """A call that makes a decode step, in a cache that has served the `old` prompts."""
+    cache = kv.Cache(layers, capacity, sequences=len(prompts), tensors="external", page_size=16)
+    has_state = STATE in layers
+    for prompt in old:
+        _committed(cache, prompt, has_state).release()
+    live = [_committed(cache, prompt, has_state) for prompt in prompts]
+    return functools.partial(_reserve_and_commit, cache, live, has_state)
+
+
+def _stepped_decode(capacity, old, prompts):
+    cache = kv.Cache([FULL], capacity, sequences=len(prompts), tensors=False)
+    for prompt in old:
+        _prefilled(cache, [prompt])[0].release()
+    return functools.partial(_decode, cache, _prefilled(cache, prompts))
+
+
+def _vllm_decode(capacity, old, prompts):
+    vllm = Vllm(capacity)
+    for prompt in old:
+        vllm.serve(prompt)
+    return functools.partial(vllm.decode, [vllm.admit(prompt)[0] for prompt in prompts])
+
+
+def batches(counts=(1, 16, 64, 256)) -> Table:
     table = Table(
         "A decode step's bookkeeping for a batch",
-        "One new token for each sequence of 1,024, with `tensors=False` and prefix caching on, "
-        "beside vLLM's `KVCacheManager` with its hashing. In a full pool every new cell comes from "
-        "evicting an old prompt. The hybrid model has a recurrent layer too.",
-        ["batch", "pool", "kvcache", "vLLM", "as fast", "hybrid", "hybrid's time beside ours"],
+        "One new token for each sequence of 1,024, by `reserve` and `commit`, with pages of 16 and "
+        "prefix caching on, beside vLLM's `KVCacheManager` with its hashing. Neither builds a "
+        "table. In a full pool every new page comes from evicting an old prompt. vLLM offers each "
+        "block for reuse when it fills, and kvcache an answer's tokens when a prompt is next "
+        "looked up, which is not timed here. The hybrid model has a recurrent layer too, whose "
+        "state is updated in place. The last column is a `step` with `tensors=False` and no pages.",
+        ["batch", "pool", "kvcache", "vLLM", "as fast", "hybrid", "by `step`"],
     )
-    for count, pool in itertools.product((1, 16, 64, 256), ("empty", "full")):
+    for count, pool in itertools.product(counts, ("empty", "full")):
         capacity = max(2048 * count, 32_768)
         old = _prompts(capacity // 1024, 1024, first=count) if pool == "full" else []
-        calls, vllm = [], Vllm(capacity)
-        for layers in ([FULL], [FULL, STATE]):
-            cache = kv.Cache(layers, capacity, sequences=count, tensors=False)
-            for prompt in old:
-                _prefilled(cache, [prompt])[0].release()
-            calls.append(
-                functools.partial(_decode, cache, _prefilled(cache, _prompts(count, 1024)))
-            )
-        for prompt in old:
-            vllm.serve(prompt)
-        requests = [vllm.admit(prompt)[0] for prompt in _prompts(count, 1024)]
-        ours, hybrid, theirs = _mean_steps(*calls, functools.partial(vllm.decode, requests))
+        work = capacity, old, _prompts(count, 1024)
+        ours, theirs, *others = _mean_steps(
+            _paged_decode([FULL], *work),
+            _vllm_decode(*work),
+            _paged_decode([FULL, STATE], *work),
+            _stepped_decode(*work),
+        )
         beside_vllm = duration(theirs), times(theirs / ours)
-        table.add(count, pool, duration(ours), *beside_vllm, duration(hybrid), times(hybrid / ours))
+        table.add(count, pool, duration(ours), *beside_vllm, *map(duration, others))
     return table
 
 
