@@ -4,14 +4,15 @@ So a search costs the same among ten sequences and checkpoints as among ten thou
 """
 
 import collections
-import itertools
 from bisect import bisect_right
+from itertools import islice
 from typing import Any
 
 from kvcache.prefix.node import Checkpoint, Node, PrefixCursor, by_length
 
 _FEW = 3  # of each kind, on each side of the place where a prefix leaves a node
-_MOST_BRANCHES = 32
+_NEWEST_BRANCHES = 32  # of one node
+_MOST_BRANCHES = 64  # in one search
 
 
 class Nearby:
@@ -47,15 +48,17 @@ class Nearby:
             lengths = sorted(node.holders)
             count = bisect_right(lengths, shared)
             for length in lengths[max(count - _FEW, 0) : count + after]:
-                for sequence in itertools.islice(node.holders[length].values(), _FEW):
+                for sequence in islice(node.holders[length].values(), _FEW):
                     self.sequences.append((min(length, shared), sequence))
         return self._beyond and at == len(node.checkpoints)
 
     def _look_below(self, top: Node, shared: int, skipped: Node | None) -> None:
-        """The newest branches come first, since they are the likeliest to have something."""
+        """Ask a node's first branches, which the others diverged from, and then its newest."""
         parents = collections.deque([top])
         while parents:
-            for child in reversed(parents.popleft().children.values()):
+            children = parents.popleft().children.values()
+            newest = islice(reversed(children), _NEWEST_BRANCHES)
+            for child in dict.fromkeys([*islice(children, _FEW), *newest]):
                 if not self._branches_left:
                     return
                 if child is not skipped:
