@@ -6,14 +6,14 @@ which prediction was right, withdraws them all, and makes its own. Some programs
 prompt's end, so a turn that missed also leaves an *early marker*, among its first tokens.
 """
 
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from kvcache.policy.habits import NO_TALLY, FollowUp, Habits, Kind, Tally
 from kvcache.policy.markers import ConversationMarker, Markers
-from kvcache.policy.ranking import LEAST_PROBABILITY, PredictedHit, Ranking
+from kvcache.policy.ranking import PredictedHit, Ranking
 from kvcache.prefix.chain import HashChain
 from kvcache.prefix.node import Checkpoint, CheckpointReason, PrefixCursor
 from kvcache.prefix.policy import CheckpointPolicy, Request
@@ -28,6 +28,7 @@ _PASS = 512  # what one pass through the model usually takes
 _SHARED = 0.3  # that yet another conversation begins with a prefix that two have shared
 _ANYWHERE = 0.02  # that a prompt diverges at a place that nothing predicted
 _HINTED = 0.15  # that a hint which is given for the first time is right
+_USER_SPEAKS = 0.25  # that a loop of tool calls ends now, and its reminder is dropped
 _LEFT_OVER = 1 / 64  # the share of a prediction that stays, in case a later turn goes back
 
 _HINTS_REMEMBERED = 4096
@@ -46,38 +47,40 @@ class Turn:
 
     divergence_points: dict[FollowUp, int]
     """For each kind of follow-up, the length at which it would stop matching this request."""
-    new: int = 0
-    """The tokens of its prompt that were not cached."""
-    number: int = 0
-    tally: Tally = NO_TALLY
+    new: int = 0  # how many tokens of its prompt were not cached
+    number: int = 0  # how many turns came before it
+    tally: Tally = NO_TALLY  # how those were followed up
+    loop_start: int = 0
+    """Where the prompt ended that began its loop of tool calls. That may be its own prompt."""
+    has_reminder: bool = False
+    """Whether that prompt is expected to lose its end, once the user speaks again."""
     middle: int = 0
     """Where the last message may have begun, if the prompt brought more than that."""
-    marker: int = 0
-    early_marker: int = 0
+    marker: int = 0  # the length at which it leaves its marker
+    early_marker: int = 0  # 0 if it leaves none
     is_drifting: bool = False
     """Whether it passed only an early marker, so that its program rewrites the history."""
     after_answer: int = 0
     """Where its match would end with the last answer added, as the history will have it."""
     hints: dict[int, Hint] = field(default_factory=dict)
-    """By length, those that have no checkpoint yet."""
+    """The hints that have no checkpoint yet, by their length."""
     conversation: "Conversation | None" = None
-    ended_at: float = 0.0
+    ended_at: float = 0.0  # time is counted in requests
     predictions: list[PredictedHit] = field(default_factory=list)
-    """Of its follow-ups. They move on as the request takes checkpoints."""
+    """The hits predicted for its follow-ups. They move on as the request takes checkpoints."""
     other_predictions: list[PredictedHit] = field(default_factory=list)
-    """Of its hints, and what is left of those of earlier turns."""
+    """The hits predicted for its hints, and what is left of earlier turns' predictions."""
 
     @property
     def kind(self) -> Kind:
         """A first turn's cached beginning is its system prompt, which tells programs apart."""
-        shared = 0 if self.number else self.divergence_points.get(FollowUp.EDIT, 0)
+        shared = 0 if self.number else self.divergence_points[FollowUp.EDIT]
         return Kind(min(self.number, 3), self.new.bit_length() // 2, shared.bit_length() // 2)
 
 
 @dataclass(eq=False)
 class Conversation:
-    last_turn: Turn
-    """The one that is waiting for a follow-up."""
+    last_turn: Turn  # the one that is waiting for a follow-up
 
 
 class Forecast(Markers[Conversation], CheckpointPolicy):
@@ -96,7 +99,7 @@ class Forecast(Markers[Conversation], CheckpointPolicy):
         self._last_to_go: Checkpoint | None = None  # what a resend of the latest prompt needs
         self._requests = self._longest = 0.0
         self._dropped: deque[int] = deque(maxlen=8)  # lengths that prompts lost from their ends
-        self._hints_seen: OrderedDict[bytes, None] = OrderedDict()
+        self._hints_seen: OrderedDict[bytes, bool] = OrderedDict()
 
     # The questions
 
@@ -109,19 +112,18 @@ class Forecast(Markers[Conversation], CheckpointPolicy):
         self._requests += step
         self._ranking.advance(step / self._habits.half_life)
         self._longest = max(0.99 * self._longest, resend)
-        if hints:
-            turn.hints = {at: self._hint(request.chain, at, 1 / len(hints)) for at in hints}
-            for checkpoint in match.checkpoints():
-                self._predict_hinted(turn, checkpoint)
+        turn.hints = {at: self._hint(request.chain, at, 1 / len(hints)) for at in hints}
+        for checkpoint in match.checkpoints() if hints else ():
+            self._predict_hinted(turn, checkpoint)
         tail = turn.divergence_points[FollowUp.TAIL]
         needs_tail = self._reach < resend - tail and resend + 1 >= self._message
-        further = turn.divergence_points[FollowUp.FURTHER] * turn.is_drifting
-        return [*hints, resend, turn.middle, further, tail * needs_tail, *_missed(request)]
+        further = turn.divergence_points[FollowUp.FURTHER] if turn.is_drifting else 0  # 0 is none
+        return [*hints, resend, turn.middle, further, tail if needs_tail else 0, _missed(request)]
 
     def replan(self, request: Request) -> Iterable[int]:
         points = self._turn(request).divergence_points
         points[FollowUp.FURTHER] = points[FollowUp.EDIT] = request.reuse.matched
-        return _missed(request)
+        return [_missed(request)]
 
     def victims(self, kept: Collection[Checkpoint]) -> Iterator[Checkpoint]:
         yield from (each for each in self._ranking.in_order() if each is not self._last_to_go)
@@ -149,7 +151,7 @@ class Forecast(Markers[Conversation], CheckpointPolicy):
         if length == turn.divergence_points[FollowUp.RESEND]:
             self._value_exactness(checkpoint)
             self._last_to_go = checkpoint
-        elif length == turn.divergence_points.get(FollowUp.EDIT) and not turn.number:
+        elif length == turn.divergence_points[FollowUp.EDIT] and not turn.number:
             ranking.predict(checkpoint, _SHARED)
         self._predict_hinted(turn, checkpoint)
         if is_in_passing:
@@ -188,20 +190,16 @@ class Forecast(Markers[Conversation], CheckpointPolicy):
     def _turn(self, request: Request) -> Turn:
         """A sequence that was loaded from a file has no known past."""
         if request not in self._turns:
-            self._turns[request] = Turn({FollowUp.RESEND: request.reusable_length})
+            self._turns[request] = Turn(dict.fromkeys(FollowUp, request.reusable_length))
         return self._turns[request]
 
     def _new_turn(self, match: PrefixCursor, resend: int, hints: list[int]) -> Turn:
         """A prompt has matched the tree. A resend of it would resume at the length `resend`."""
         matched, tail = match.length, max(resend - self._tail, 0)
-        points = {
-            FollowUp.RESEND: resend,
-            FollowUp.TAIL: tail,
-            FollowUp.FURTHER: matched,
-            FollowUp.EDIT: matched,
-            FollowUp.REWIND: max([tail, *(at for at in hints if at <= resend + 1)]),
-        }
-        turn = Turn(points, new=resend - matched)
+        points = {FollowUp.RESEND: resend, FollowUp.TAIL: tail}
+        points[FollowUp.FURTHER] = points[FollowUp.EDIT] = matched
+        points[FollowUp.REWIND] = max([tail, *(at for at in hints if at <= resend + 1)])
+        turn = Turn(points, new=resend - matched, loop_start=resend)
         turn.marker = min(max(tail, matched + 1), resend)  # among its own tokens, if it has any
         middle = (resend - self._message) // self._batch * self._batch  # where a chunk ends anyway
         is_hinted = any(middle - self._batch <= at < tail for at in hints)
@@ -216,41 +214,19 @@ class Forecast(Markers[Conversation], CheckpointPolicy):
         return turn
 
     def _follow(self, turn: Turn, marker: ConversationMarker[Conversation], matched: int) -> None:
-        """Learn from the last turn, withdraw its predictions, and take over what still holds."""
+        """The prompt has passed a marker. Learn from that conversation's last turn, and join it."""
         last = marker.conversation.last_turn
-        points, earlier = turn.divergence_points, last.divergence_points
-        served = (how for how, at in earlier.items() if at - self._reach <= matched)
+        served = (how for how, at in last.divergence_points.items() if at - self._reach <= matched)
         how = min(served, default=FollowUp.REWIND)
-        wait = self._requests - last.ended_at
-        turn.is_drifting = marker.length == last.early_marker
+        turn.number, turn.is_drifting = last.number + 1, marker.length == last.early_marker
         begins_to_drift = turn.is_drifting and not last.is_drifting
         own = NO_TALLY if begins_to_drift else last.tally  # its habits have changed
+        wait = self._requests - last.ended_at
         turn.tally = self._habits.note_follow_up(last.kind, how, wait, own)
-        turn.number = last.number + 1
-
-        is_repeat = matched == points[FollowUp.RESEND] == earlier[FollowUp.RESEND]
-        if is_repeat:
-            turn.marker, turn.middle = last.marker, last.middle
-        was_edit = how in (FollowUp.FURTHER, FollowUp.EDIT) and not last.is_drifting
-        if is_repeat or was_edit:
-            points[FollowUp.EDIT] = min(earlier.get(FollowUp.EDIT, 0), matched)
-        if (is_repeat or how is FollowUp.NEXT) and FollowUp.REWIND in earlier:
-            # Nothing was dropped, so a loop of tool calls may be going on from where it began.
-            points[FollowUp.REWIND] = earlier[FollowUp.REWIND]
-        self._learn_tail(turn, last, matched)
-        turn.after_answer = matched + earlier[FollowUp.NEXT] - earlier[FollowUp.RESEND] - 1
-
-        if turn.is_drifting:
-            turn.middle = 0
-            if matched >= last.after_answer and matched < turn.after_answer < turn.marker:
-                points[FollowUp.FURTHER] = turn.after_answer
+        self._adjust_points(turn, last, how, matched)
         if begins_to_drift:  # so far it could be another user with the same document
             return
-        left_over = []
-        for each in [*last.predictions, *last.other_predictions]:
-            self._ranking.withdraw(each, 1 - _LEFT_OVER)
-            if each.probability * _LEFT_OVER > LEAST_PROBABILITY:
-                left_over.append(each._replace(probability=each.probability * _LEFT_OVER))
+        left_over = self._ranking.withdraw([*last.predictions, *last.other_predictions], _LEFT_OVER)
         last.predictions, last.other_predictions = [], []
         if marker.length in (last.marker, last.early_marker):
             turn.other_predictions = left_over
@@ -258,16 +234,40 @@ class Forecast(Markers[Conversation], CheckpointPolicy):
             marker.conversation = Conversation(last)
         turn.conversation = marker.conversation
 
-    def _learn_tail(self, turn: Turn, last: Turn, matched: int) -> None:
-        """A program may end each prompt with a reminder of one length, and later drop it."""
-        dropped, points = last.divergence_points[FollowUp.RESEND] - matched, turn.divergence_points
-        if dropped <= self._tail:
-            return
-        tail = points[FollowUp.RESEND] - dropped
-        if dropped in self._dropped and tail > matched:
-            points[FollowUp.TAIL] = points[FollowUp.REWIND] = turn.marker = tail
+    def _adjust_points(self, turn: Turn, last: Turn, how: FollowUp, matched: int) -> None:
+        """Move a turn's divergence points, given `how` it diverged from the last turn."""
+        points, earlier = turn.divergence_points, last.divergence_points
+        is_repeat = matched == points[FollowUp.RESEND] == earlier[FollowUp.RESEND]
+        if is_repeat:
+            turn.marker, turn.middle = last.marker, last.middle
+        if is_repeat or (how in (FollowUp.FURTHER, FollowUp.EDIT) and not last.is_drifting):
+            points[FollowUp.EDIT] = min(earlier[FollowUp.EDIT], matched)  # the same message again
+        if matched < earlier[FollowUp.RESEND] - self._tail:
+            self._expect_reminder(turn, last, matched)
+        elif is_repeat or how is FollowUp.NEXT or last.has_reminder:
+            # Nothing was dropped, so a loop of tool calls may be going on from where it began.
+            points[FollowUp.REWIND] = earlier[FollowUp.REWIND]
+            turn.loop_start, turn.has_reminder = last.loop_start, last.has_reminder
+        turn.after_answer = matched + earlier[FollowUp.NEXT] - earlier[FollowUp.RESEND] - 1
+        if turn.is_drifting:
             turn.middle = 0
-        self._dropped.append(dropped)
+            if last.after_answer <= matched < turn.after_answer < turn.marker:
+                points[FollowUp.FURTHER] = turn.after_answer
+
+    def _expect_reminder(self, turn: Turn, last: Turn, matched: int) -> None:
+        """An earlier prompt has lost its end. If that looks like a habit, this one will as well.
+
+        It does if the same length was lost before, or if a whole loop of tool calls went with it.
+        """
+        points, dropped = turn.divergence_points, last.loop_start - matched
+        if dropped > self._tail:
+            is_exact = dropped in self._dropped
+            self._dropped.append(dropped)
+            lost_loop = last.loop_start < last.divergence_points[FollowUp.RESEND]
+            tail = points[FollowUp.RESEND] - dropped - (0 if is_exact else self._pass // 2)
+            if (is_exact or lost_loop or last.has_reminder) and tail > matched:
+                points[FollowUp.TAIL] = points[FollowUp.REWIND] = turn.marker = tail
+                turn.middle, turn.has_reminder = 0, True
 
     # Predicting
 
@@ -275,19 +275,17 @@ class Forecast(Markers[Conversation], CheckpointPolicy):
         """Predict a hit for each follow-up, at its best checkpoint on the way to `cursor`."""
         turn.divergence_points[FollowUp.NEXT] = cursor.length
         chances = self._habits.chances(turn.kind, turn.tally)
+        chances[FollowUp.REWIND] += _USER_SPEAKS * sum(chances) if turn.has_reminder else 0
         hits = [(length, chances[how]) for how, length in turn.divergence_points.items()]
         if turn.middle:
             hits.append((turn.middle, chances[FollowUp.FURTHER] + chances[FollowUp.EDIT]))
-        totals: dict[Checkpoint, float] = {}
+        totals: dict[Checkpoint, float] = defaultdict(float)
         for length, probability in hits:
             if checkpoint := cursor.last_checkpoint(length + self._reach):
-                totals[checkpoint] = totals.get(checkpoint, 0) + probability
-        old, turn.predictions = (
-            turn.predictions,
-            [self._ranking.predict(*t) for t in totals.items()],
-        )
-        for prediction in old:
-            self._ranking.withdraw(prediction)
+                totals[checkpoint] += probability
+        outdated = turn.predictions
+        turn.predictions = [self._ranking.predict(*each) for each in totals.items()]
+        self._ranking.withdraw(outdated)
 
     def _value_exactness(self, checkpoint: Checkpoint) -> None:
         """An exact hit saves a pass and keeps the same bits, however few tokens it gains."""
@@ -298,15 +296,13 @@ class Forecast(Markers[Conversation], CheckpointPolicy):
 
         One that is given again counts as saving the longest prompt, so that it outranks the rest.
         """
+        is_repeated, seen = False, self._hints_seen
         if length <= len(chain.tokens):
-            name, seen = chain.digest(length), self._hints_seen
-            if name in seen:
-                seen.move_to_end(name)
-                return Hint(share, self._longest)
-            seen[name] = None
+            is_repeated = seen.pop(name := chain.digest(length), False)
+            seen[name] = True
             if len(seen) > _HINTS_REMEMBERED:
                 seen.popitem(last=False)
-        return Hint(_HINTED * share, length)
+        return Hint(share, self._longest) if is_repeated else Hint(_HINTED * share, length)
 
     def _predict_hinted(self, turn: Turn, checkpoint: Checkpoint) -> None:
         if hint := turn.hints.pop(checkpoint.length, None):
@@ -314,7 +310,7 @@ class Forecast(Markers[Conversation], CheckpointPolicy):
             turn.other_predictions.append(self._ranking.predict(checkpoint, hint.probability))
 
 
-def _missed(request: Request) -> list[int]:
-    """Where the tokens matched but the window or the state was gone. The next prompt will hit."""
+def _missed(request: Request) -> int:
+    """Where the tokens matched but the window or the state was gone; 0 if nothing was missed."""
     is_miss = request.reuse.reason in (Reason.STATE, Reason.WINDOW)
-    return [min(request.reuse.matched, request.reuse_limit)] if is_miss else []
+    return min(request.reuse.matched, request.reuse_limit) if is_miss else 0

@@ -1,4 +1,4 @@
-"""What the traffic so far says about the next request: whether it comes, when, and where it parts.
+"""What the traffic so far says about the next request: if it comes, when, and where it diverges.
 
 Everything here is a count that fades, so that new habits take over. It only chooses among
 checkpoints, and can never change what a hit gives.
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 
 class FollowUp(IntEnum):
-    """Where a conversation's next prompt parts from its last request. The latest place is first."""
+    """Where a conversation's next prompt diverges from its last request, the latest place first."""
 
     NEXT = 0
     """After the answer, as a chat's next turn does."""
@@ -23,7 +23,7 @@ class FollowUp(IntEnum):
     EDIT = 4
     """Where the last message began."""
     REWIND = 5
-    """Further back, as when a template drops all the thoughts of a loop of tool calls."""
+    """Where a loop of tool calls began, since the history drops its thoughts or a reminder."""
 
 
 class Kind(NamedTuple):

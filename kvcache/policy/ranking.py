@@ -17,7 +17,7 @@ from typing import NamedTuple, TypeAlias
 
 from kvcache.prefix.node import Checkpoint
 
-LEAST_PROBABILITY = 1e-4
+_LEAST_PROBABILITY = 1e-4
 _FEW = 32
 _Entry: TypeAlias = tuple[float, int, Checkpoint]
 
@@ -27,7 +27,7 @@ class _Record:
     checkpoint: Checkpoint | None
     """None once it has been evicted."""
     updated_at: float
-    hit_probability: float = LEAST_PROBABILITY
+    hit_probability: float = _LEAST_PROBABILITY
     """The chance of a hit, when it was last updated."""
     least_gain: float = 0
     """For a checkpoint that matters more than the tokens that it saves."""
@@ -76,14 +76,17 @@ class Ranking:
         (record := self._records[checkpoint]).add(probability, self._now)
         return PredictedHit(record, probability, self._now)
 
-    def withdraw(self, prediction: PredictedHit, share: float = 1.0) -> None:
-        record = prediction.record
-        while record.fallback:
-            record = record.fallback
-        part = share * prediction.probability * math.exp2(prediction.when - record.updated_at)
-        record.hit_probability = max(record.hit_probability - part, LEAST_PROBABILITY)
-        if record.checkpoint and self._entries.pop(record.checkpoint, None):
-            self._rank_later(record.checkpoint)
+    def withdraw(self, hits: list[PredictedHit], keep: float = 0.0) -> list[PredictedHit]:
+        """Take back all but the share `keep` of each. Returns what is left, unless it is tiny."""
+        for record, probability, when in hits:
+            while record.fallback:
+                record = record.fallback
+            part = (1 - keep) * probability * math.exp2(when - record.updated_at)
+            record.hit_probability = max(record.hit_probability - part, _LEAST_PROBABILITY)
+            if record.checkpoint and self._entries.pop(record.checkpoint, None):
+                self._rank_later(record.checkpoint)
+        left = (hit for hit in hits if hit.probability * keep > _LEAST_PROBABILITY)
+        return [hit._replace(probability=hit.probability * keep) for hit in left]
 
     def raise_gain(self, checkpoint: Checkpoint, least: float) -> None:
         record = self._records[checkpoint]

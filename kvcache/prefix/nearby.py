@@ -11,8 +11,7 @@ from typing import Any
 from kvcache.prefix.node import Checkpoint, Node, PrefixCursor, by_length
 
 _FEW = 3  # of each kind, on each side of the place where a prefix leaves a node
-_NEWEST_BRANCHES = 32  # of one node
-_MOST_BRANCHES = 64  # in one search
+_MOST_BRANCHES = 64  # in one search; about half of them may be those of one node
 
 
 class Nearby:
@@ -44,12 +43,11 @@ class Nearby:
         at = bisect_right(node.checkpoints, shared, key=by_length)
         for checkpoint in reversed(node.checkpoints[max(at - _FEW, 0) : at + after]):
             self.checkpoints.append((min(checkpoint.length, shared), checkpoint))
-        if node.holders:
-            lengths = sorted(node.holders)
-            count = bisect_right(lengths, shared)
-            for length in lengths[max(count - _FEW, 0) : count + after]:
-                for sequence in islice(node.holders[length].values(), _FEW):
-                    self.sequences.append((min(length, shared), sequence))
+        lengths = sorted(node.holders)
+        count = bisect_right(lengths, shared)
+        for length in lengths[max(count - _FEW, 0) : count + after]:
+            for sequence in islice(node.holders[length].values(), _FEW):
+                self.sequences.append((min(length, shared), sequence))
         return self._beyond and at == len(node.checkpoints)
 
     def _look_below(self, top: Node, shared: int, skipped: Node | None) -> None:
@@ -57,7 +55,7 @@ class Nearby:
         parents = collections.deque([top])
         while parents:
             children = parents.popleft().children.values()
-            newest = islice(reversed(children), _NEWEST_BRANCHES)
+            newest = islice(reversed(children), _MOST_BRANCHES // 2)
             for child in dict.fromkeys([*islice(children, _FEW), *newest]):
                 if not self._branches_left:
                     return

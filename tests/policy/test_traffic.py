@@ -1,5 +1,6 @@
 """Reuse under real kinds of traffic, with the default settings and ample capacity."""
 
+import collections
 import itertools
 
 import pytest
@@ -81,6 +82,45 @@ def test_a_template_drops_the_thoughts_of_a_tool_loop(cache, text, hints, least,
         ask(cache, prompt, thoughts + call, checkpoint_at=() if number else hints)
         prompt, history = prompt + thoughts + call + output, history + call + output
     assert ask(cache, history + text(30)).length >= least
+
+
+def agent_with_a_reminder(text, reminders, calls, output=600, thoughts=1):
+    """Yields the turn's number, a prompt and its answer. `reminders` and `calls` are cycled."""
+    history = text(2500)
+    for turn in range(7):
+        history += text(20 + 170 * (turn % 3))
+        prompt = history + text(reminders[turn % len(reminders)])
+        for _ in range(calls[turn % len(calls)] + 1):
+            thought, words, result = text(thoughts), text(50), text(output)
+            yield turn, prompt, thought + words
+            prompt, history = prompt + thought + words + result, history + words + result
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(
+    "agents",
+    [
+        [([60], [8])],
+        slow([([60], [25])]),
+        [([20], [1])],
+        [([1500], [3], 100)],
+        [([60], [4, 0, 9, 1], 900, 200)],
+        [([55, 130, 70, 210, 90, 160, 40], [4])],
+        slow([([60], [8])] * 3),
+        slow([([30], [3, 8]), ([60], [6]), ([200], [8, 2]), ([700], [5])]),
+    ],
+    ids=str,
+)
+def test_a_reminder_stays_through_tool_calls_and_is_then_dropped(model, agents, text):
+    cache, lost = kv.Cache(MODELS[model], 500_000, tensors=False), collections.Counter()
+    programs = [agent_with_a_reminder(text, *each) for each in agents]
+    for requests in itertools.zip_longest(*programs):
+        for agent, request in enumerate(requests):
+            if request:
+                turn, prompt, answer = request
+                reuse = ask(cache, prompt, answer)
+                lost[agent, turn] += reuse.matched - reuse.length
+    assert max(count for (_, turn), count in lost.items() if turn >= 4) < 512
 
 
 def test_edits_and_other_answers_among_other_chats(cache, text):
