@@ -1,6 +1,7 @@
 """The parts of the prefix tree: nodes, cursors that point into them, and checkpoints on them."""
 
 from bisect import bisect_right, insort
+from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
@@ -38,7 +39,7 @@ class Node:
         self.tokens = Buffer()
         self.cells = Buffer()  # in the full pool; empty if the model has none
         self.marks: list[Mark] = []
-        self.children: dict[bytes, Node] = {}
+        self.children: OrderedDict[bytes, Node] = OrderedDict()
         self.checkpoints: list[Checkpoint] = []  # the shortest first
         self.holders: dict[int, dict[PrefixCursor, Any]] = {}  # by length: cursors, with sequences
 
@@ -138,7 +139,11 @@ class Node:
         return sequence
 
     def add_checkpoint(self, checkpoint: "Checkpoint") -> None:
+        """The branch with the earliest checkpoint goes first, where `Nearby` always looks."""
         insort(self.checkpoints, checkpoint, key=by_length)
+        rival = next(iter(self.parent.children.values())).checkpoints
+        if not rival or checkpoint.length < rival[0].length:
+            self.parent.children.move_to_end(self.key, last=False)
 
     def remove_checkpoint(self, checkpoint: "Checkpoint") -> None:
         self.checkpoints.remove(checkpoint)

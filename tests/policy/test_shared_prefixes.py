@@ -37,7 +37,7 @@ def compute(cache, seq, prompt, chunk=512, run=by_commit):
 @pytest.mark.parametrize("page_size", [1, 16])
 @pytest.mark.parametrize("are_live", [False, True])
 @pytest.mark.parametrize("made_by", ["prompt", "no prompt", "fork"])
-@pytest.mark.parametrize(("branches", "short_at"), [(40, 0), (40, 20), (100, 0)])
+@pytest.mark.parametrize(("branches", "short_at"), [(40, 0), (40, 20), (100, 50)])
 def test_many_long_branches_do_not_hide_a_short_one(
     branches, short_at, made_by, are_live, page_size
 ):
