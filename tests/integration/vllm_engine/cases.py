@@ -9,6 +9,7 @@ import torch
 from vllm.config import KVEventsConfig
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.v1.core.sched.prefix_lm_scheduler import PrefixLMScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 
 import kvcache as kv
@@ -134,6 +135,16 @@ def test_a_request_that_waits_for_a_shared_prefix_holds_up_no_other():
     assert engine.worker.hits == {"0": 0, "2": 0}
     engine.step()
     assert engine.worker.hits["1"] == 100
+
+
+@pytest.mark.parametrize("budget", [64, 1024])
+def test_a_window_is_kept_where_the_waiting_prompts_part(budget):
+    engine = roomy(layers=(FULL, WINDOW), budget=budget)
+    for ending in (200, 201, 202):
+        engine.submit(PROMPT + [ending] * 150, 4)
+    engine.finish()
+    assert engine.worker.hits == {"0": 0, "1": 100, "2": 100}
+    assert_right_and_empty(engine)
 
 
 @pytest.mark.parametrize("eagle", [False, True])
@@ -308,3 +319,10 @@ def test_a_cache_that_is_unlike_the_workers_is_refused(layers, changes, message)
     adapted = vllm_glue.adapt(Scheduler, Settings(layers).cache(**changes), PAGE)
     with pytest.raises(kv.KVCacheError, match=message):
         adapted(vllm_config(Settings()), layout, None, PAGE)
+
+
+def test_the_scheduler_of_a_prefix_lm_is_refused():
+    settings = Settings()
+    adapted = vllm_glue.adapt(PrefixLMScheduler, settings.cache(), PAGE)
+    with pytest.raises(kv.UnsupportedError, match="prefix LM"):
+        adapted(vllm_config(settings), kv_cache_config((FULL,), 100), None, PAGE)
