@@ -68,7 +68,14 @@ def _paged_decode(layers, capacity, old, prompts):
     for prompt in old:
         _committed(cache, prompt, has_state).release()
     live = [_committed(cache, prompt, has_state) for prompt in prompts]
-    return functools.partial(_reserve_and_commit, cache, live, has_state)
+    steps = itertools.count(1)
+
+    def decode():
+        _reserve_and_commit(cache, live, has_state)
+        if not next(steps) % STEPS:
+            cache.peek()  # so that each round pays for publishing its tokens
+
+    return decode
 
 
 def _stepped_decode(capacity, old, prompts):
@@ -92,7 +99,8 @@ def batches(counts=(1, 16, 64, 256)) -> Table:
         "prefix caching on, beside vLLM's `KVCacheManager` with its hashing. Neither builds a "
         "table. In a full pool every new page comes from evicting an old prompt. vLLM offers each "
         "block for reuse when it fills, and kvcache an answer's tokens when a prompt is next "
-        "looked up, which is not timed here. The hybrid model has a recurrent layer too, whose "
+        f"looked up, which is timed here, after every {STEPS} steps. "
+        "The hybrid model has a recurrent layer too, whose "
         "state is updated in place. The last column is a `step` with `tensors=False` and no pages.",
         ["batch", "pool", "kvcache", "vLLM", "as fast", "hybrid", "by `step`"],
     )

@@ -315,11 +315,8 @@ def check_layout(config, cache, page_size):
             "the cache needs a full, window or chunk layer like each of vLLM's KV cache groups, "
             f"and their block size: it has {ours}, and vLLM {theirs}"
         )
-    with cache.begin() as seq:
-        for tokens, pages in ((page_size, 1), (page_size + 1, 2)):
-            seq.reserve(tokens)
-            if len(seq.pages(0)[1]) != pages:
-                raise kv.InvalidInputError(f"the cache's page_size is not {page_size}")
+    if cache.page_size != page_size:
+        raise kv.InvalidInputError(f"the cache's page_size is not {page_size}")
     needed = blocks_needed(cache, page_size)
     if config.kv_cache_tensors and config.num_blocks < needed:
         raise kv.InvalidInputError(

@@ -221,8 +221,11 @@ class Sequence:
         while start < self._live().prompt_length:
             stop, revision = state.chunk_end(start, size, has_state), state.revision
             yield state.index.tokens.values[start:stop].copy()
-            # A caller who only lists the pieces gets the next. One who steps goes on from there.
-            start = stop if state.revision == revision else len(self)
+            # A caller who only lists the pieces gets the next. One who computes them goes on
+            # after what is committed, or is reserved and so in flight.
+            if state.revision != revision:
+                stop = max(len(self), min(stop, state.reserved_to))
+            start = stop
 
 
 def checked_state(seq: object, gate: Gate) -> SequenceState:

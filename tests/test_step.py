@@ -248,3 +248,12 @@ def test_without_tensors_nothing_is_written():
         pytest.raises(kv.UnsupportedError, match="tensors"),
     ):
         step.write(0, ROW, ROW)
+
+
+def test_a_steps_positions_stay_as_they_were_after_it():
+    cache = kv.Cache([FULL], 64, tensors=False)
+    seq = cache.begin([1, 2, 3], positions=[4, 4, 9])
+    (step := cache.step({seq: [1, 2, 3]})).commit()
+    seq.truncate(1)
+    seq.shift(0, None, 10)
+    assert step.positions.tolist() == [4, 4, 9]

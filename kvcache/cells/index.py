@@ -140,7 +140,7 @@ class PositionIndex:
         if start == stop:
             self.positions = Positions(start)
         else:
-            self.positions.truncate(stop)
+            self.positions = self.positions.truncated(stop)
             self.positions.drop_before(start)
 
     def edit(self, start: int, stop: int, positions: Positions) -> None:

@@ -13,7 +13,7 @@ from kvcache.errors import audit
 
 
 class Positions:
-    """Runs of tokens, each with its first index, its first position and a stride.
+    """Runs of tokens, each with its first index, its first position, and the *stride* to the next.
 
     Text is one run of stride 1 however long it is, and an image that repeats one position is a run
     of stride 0. The last run has stride 1 and no end, so adding a plain token changes nothing here,
@@ -72,16 +72,15 @@ class Positions:
         if len(positions):
             strides = np.diff(positions, prepend=self.after(index) - 1)
             self._drop_from(index)
-            for at in np.flatnonzero(np.diff(strides, prepend=-1)).tolist():
+            for at in np.flatnonzero(np.diff(strides, prepend=strides[0] - 1)).tolist():
                 self._add(index + at, positions.item(at), strides.item(at))
             self._add(index + len(positions), positions.item(-1) + 1, 1)
 
-    def truncate(self, stop: int) -> None:
-        """The tokens from index `stop` on are plain."""
-        if stop <= self._starts[-1]:
-            position = self.after(stop)
-            self._drop_from(stop)
-            self._add(stop, position, 1)
+    def truncated(self, stop: int) -> "Positions":
+        """The same, but with plain tokens from index `stop` on."""
+        if stop > self._starts[-1]:
+            return self
+        return self.spliced(stop, Positions(), 0, self.after(stop))
 
     def drop_before(self, start: int) -> None:
         """Forget the runs that end before index `start`."""

@@ -24,13 +24,13 @@ class Batch:
         self, sequences: list[SequenceState], starts: list[int], counts: list[int]
     ) -> None:
         self.sequences, self.starts, self.counts = sequences, starts, counts
+        self._positions = [each.index.positions for each in sequences]  # as before any later edit
 
     @cached_property
     def positions(self) -> Ints:
-        parts = zip(self.sequences, self.starts, self.counts, strict=True)
+        parts = zip(self._positions, self.starts, self.counts, strict=True)
         positions: list[IntList] = [
-            [each.index.positions.at(at)] if n == 1 else each.index.positions.between(at, at + n)
-            for each, at, n in parts
+            [each.at(at)] if n == 1 else each.between(at, at + n) for each, at, n in parts
         ]
         return read_only(joined(positions))
 

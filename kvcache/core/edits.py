@@ -54,8 +54,7 @@ def divide(
 def _move(manager: Manager, sequence: SequenceState, low: int, high: int, moved: Positions) -> None:
     """Give the tokens `low .. high - 1` the positions that they have in `moved`."""
     _require_order(sequence, low, high, moved.at(low), moved.at(high - 1))
-    positions = moved.spliced(high, sequence.index.positions, high)
-    positions.truncate(sequence.length)
+    positions = moved.spliced(high, sequence.index.positions, high).truncated(sequence.length)
     _require_rows(manager, sequence, positions, low, low)
     manager.prefixes.move_cursor(sequence, sequence.cursor, low)
     sequence.move(low, positions)

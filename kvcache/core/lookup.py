@@ -18,11 +18,11 @@ class Lookup:
     """
 
     def __init__(self, sequence: SequenceState, pools: list[Pool], prefixes: PrefixCache) -> None:
-        self._sequence, self._pools, self._full = sequence, pools, prefixes.full
+        self._sequence, self._pools = sequence, pools
         self.cursor = prefixes.match(sequence)
         allowed = self.cursor.back_to(sequence.reuse_limit)
         sources = [prefixes.full_source(allowed), *prefixes.window_and_state_sources(allowed)]
-        if allowed.length < self.cursor.length:  # a limit hides nobody who could serve it
+        if allowed.length < self.cursor.length:  # those further on may have these rows too
             sources += prefixes.window_and_state_sources(self.cursor)
         self._search = sequence.search(sources, follows_prompt=True)
         self.length = allowed.length
@@ -56,18 +56,19 @@ class Lookup:
 
     def _most_cells(self, pool: Pool, max_batch: int) -> int:
         """The most cells that the sequence would hold at once, and no live one does now."""
-        sequence, size = self._sequence, pool.page_size
-        total, hit = sequence.prompt_length, self._search.span(pool, self.length)
-        if pool.is_state or not total:
-            return min(total, 2)  # a pass reads one state and writes another
-        is_used = pool.in_use(hit.cells)
-        if pool is self._full:
-            shared = np.count_nonzero(is_used[size - 1 :: size])  # whole pages
-            return (-(-total // size) - int(shared)) * size
-        # A window holds what it keeps behind the next token, and one chunk.
-        positions, starts = sequence.index.positions, np.arange(self.length, total)
-        oldest = np.maximum(starts - 1 - pool.layout.rewind, 0)
-        firsts = pool.visibility.firsts(positions, oldest, positions.between(0, total)[oldest])
+        sequence, size, total = self._sequence, pool.page_size, self._sequence.prompt_length
+        hit = self._search.span(pool, self.length)
+        held_by_others = np.flatnonzero(pool.in_use(hit.cells)) + hit.start
+        if pool.is_state or not total:  # a pass reads one state and writes another
+            return min(total - self.length + len(hit.cells) - len(held_by_others), 2)
+        whole_pages = held_by_others[held_by_others % size == size - 1] // size
+        # In a pass, a window holds what it keeps behind the first token, and one chunk.
+        starts = np.arange(self.length if pool.visibility.limit else total - 1, total)
+        positions, oldest = sequence.index.positions, np.maximum(starts - 1 - pool.layout.rewind, 0)
+        firsts = (
+            pool.visibility.firsts(positions, oldest, positions.between(0, total)[oldest]) // size
+        )
         chunk = max([max_batch, *(stop - start for start, stop in sequence.bidirectional)])
-        pages = -(-np.minimum(starts + chunk, total) // size) - firsts // size
-        return int(pages.max()) * size
+        stops = -(-np.minimum(starts + chunk, total) // size)
+        shared = len(whole_pages) - whole_pages.searchsorted(firsts)
+        return int((stops - firsts - shared).max()) * size

@@ -139,8 +139,10 @@ class Manager:
         sequence.require_idle()
         if slots and not self.prefixes.state:
             raise InvalidInputError("no layer is recurrent, so there are no states to reserve")
+        # A copy holds two pages until its commit, so make none that the next reservation may miss.
         targets = {sequence: Target(sequence.length + count, slots)}
-        copies = Reservation(self.pools, targets, self.live).take(self.prefixes, "the reservation")
+        reservation = Reservation(self.pools, targets, self.live, spare=sequence.prompt_left or 1)
+        copies = reservation.take(self.prefixes, "the reservation")
         if not copies:
             return self._no_copies
         return tuple(frozen(copies[p][sequence]) if p in copies else NO_COPIES for p in self.pools)
@@ -236,6 +238,7 @@ class Manager:
         span = sequence.bidirectional.around(length)
         lacking = sequence.search(sequence.sources(length)[:1]).lacking(self.pools, length)
         if span or lacking:
+            self.prefixes.publish_all()  # another sequence may have what this one lacks
             search = self.rewind_search(sequence, length)
             if (missing := search.lacking(lacking, length)) or span:
                 nearest = search.greatest(self.pools, length - 1)

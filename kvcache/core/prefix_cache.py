@@ -153,7 +153,8 @@ class PrefixCache:
         if sequence.pin and sequence.pin.length > length:
             self.unpin(sequence, CheckpointReason.LEFT_BEHIND)
         if sequence.cursor.length - length < self._settings.page_size:
-            self.tree.reject(sequence.cursor, length)  # a few drafts would hold a whole page
+            # The sequence will go on in a copy, and a whole page be left for these few tokens.
+            self.tree.reject(sequence.cursor, length)
         self.move_cursor(sequence, sequence.cursor, length)
         if sequence.truncations % _COMPACT_EVERY == _COMPACT_EVERY - 1:
             self.tree.compact_path(sequence.cursor)

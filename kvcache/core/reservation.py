@@ -29,7 +29,7 @@ class _Need(NamedTuple):
     cells: int
     copying: list[SequenceState]
     in_place: list[SequenceState]
-    """Those that share a page too, but have no room to copy it, and so evict the rest of it."""
+    """Those with no room for a copy. The page's cached rows past their length are evicted."""
 
 
 class Reservation:
@@ -38,8 +38,10 @@ class Reservation:
         pools: Iterable[Pool],
         targets: Mapping[SequenceState, Target],
         live: Collection[SequenceState],
+        spare: int = 0,
     ) -> None:
-        self._targets, self._live = targets, live
+        """A page is copied only if `spare` cells are left after that, or if it has to be."""
+        self._targets, self._live, self._spare = targets, live, spare
         self._needs = [self._need(pool) for pool in pools]
 
     def fits(self) -> bool:
@@ -73,8 +75,9 @@ class Reservation:
                 sharing.append(sequence)
         # Cached rows never cause a refusal, and nor does a hit that would have fitted cold.
         in_place: dict[int, SequenceState] = {}  # by page
+        room = pool.available - (0 if pool.visibility.limit else self._spare)
         for sequence in sharing:
-            if (count + len(sharing) - len(in_place)) * pool.page_size > pool.available:
+            if (count + len(sharing) - len(in_place)) * pool.page_size > room:
                 page = sequence.index.tables[pool].page_of(sequence.length)
                 if page not in in_place and self._may_write_in(pool, page, sequence.length):
                     in_place[page] = sequence

@@ -84,7 +84,7 @@ class SequenceState:
     """All but the prompt's last token, which is always computed, for its logits.
 
     That is where a resend of the prompt resumes. If the last token is in a bidirectional span, it
-    is the span's start. It is 0 once the sequence was cut below it.
+    is the span's start. A truncation to fewer tokens than this sets it to 0.
     """
     reuse_limit: int
     """`reusable_length`, or less if the caller limited the hit."""
@@ -93,7 +93,10 @@ class SequenceState:
     length: int = 0
     reserved_to: int = 0
     writable_to: int = -1
-    """How far it could reserve in the pages that it has; -1 until it may write in them."""
+    """Where its pages end, so that `try_reserve` need not look at them.
+
+    It is -1 while its last page may be shared, and so may have to be copied first.
+    """
     has_copies: bool = False
     """Whether one of its tables may be waiting for a copy of a shared page."""
     slots: tuple[int, ...] = ()
@@ -138,7 +141,6 @@ class SequenceState:
         index = self.index.fork(stop=self.length)
         twin = replace(self, index=index, chain=self.chain.fork(index.tokens), is_fork=True)
         twin.cursor, twin.pin, twin.handle = self.cursor.copy(), None, None
-        twin.key_positions = self.key_positions and self.key_positions.copy()
         twin.reserved_to, twin.writable_to, twin.slots = self.length, -1, ()
         return twin
 
@@ -356,7 +358,7 @@ class SequenceState:
         if length < self.reusable_length:
             self.reusable_length = self.reuse_limit = 0
         if self.key_positions:
-            self.key_positions.truncate(length)
+            self.key_positions = self.key_positions.truncated(length)
         self.bidirectional = self.bidirectional.without(length, len(self.index))
         self.chain.truncate(length)
         for table in self.index.tables.values():

@@ -63,7 +63,10 @@ class ModelCache:
 
 
 def _without_spare(pool: PoolLayout, checkpoints: int) -> PoolLayout:
-    """A window keeps one token more than the next one sees, but not a whole block more."""
+    """A window keeps `rewind + 1` more tokens than the next one sees.
+
+    In a trace of blocks that one would be a whole block, and flatter the cache. So take it off.
+    """
     if pool.kind not in (PoolKind.WINDOW, PoolKind.CHUNK):
         return pool
     return replace(pool, rewind=pool.rewind - 1, size=pool.size - (1 + checkpoints))

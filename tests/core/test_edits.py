@@ -167,6 +167,8 @@ def test_a_pin_follows_its_tokens_through_an_edit():
         ([FULL], lambda s: s.shift(50, None, -5), kv.InvalidInputError, "reorder"),
         ([FULL], lambda s: s.shift(0, 10, 5), kv.InvalidInputError, "reorder"),
         ([FULL], lambda s: s.divide(50, None, 2), kv.InvalidInputError, "reorder"),
+        ([FULL], lambda s: s.divide(3, None, 2), kv.InvalidInputError, "reorder"),
+        ([FULL], lambda s: s.shift(50, None, -2), kv.InvalidInputError, "reorder"),
         ([FULL], lambda s: s.shift(0, None, -1), kv.InvalidInputError, "position -1"),
         ([FULL], lambda s: s.divide(0, None, 0), kv.InvalidInputError, "divisor"),
         ([FULL], lambda s: s.remove(5, 2), kv.InvalidInputError, "stop"),

@@ -68,7 +68,7 @@ def test_a_fork_shares_nothing_that_is_reserved():
 
 @pytest.mark.parametrize("end", [lambda seq: seq.release(), lambda seq: seq.truncate(len(seq))])
 def test_a_copy_that_the_engine_may_not_have_made_is_never_offered(end):
-    cache = external(capacity=16)
+    cache = external(capacity=32)
     filled(cache, cache.begin(), tokens(3)).release()
     seq = cache.begin([*tokens(3), 7])
     copies = seq.reserve(1)[0]
@@ -77,15 +77,51 @@ def test_a_copy_that_the_engine_may_not_have_made_is_never_offered(end):
     assert cache.begin([*tokens(3), 8]).pages(0)[1].tolist() == [copies[0, 0] // 4]
 
 
-def test_two_hits_on_one_page_can_reserve_what_would_fit_cold():
+@pytest.mark.parametrize("hits", [(3, 3), (3, 2), (2, 3), (3, 0), (0, 3)])
+def test_hits_on_one_page_can_reserve_what_would_fit_cold(hits):
     flight = Flight(external(capacity=512, page_size=256))
-    flight.serve(tokens(3))
-    live = [flight.cache.begin([*tokens(3), last]) for last in (1000, 1001)]
+    flight.serve(tokens(5))
+    live = [flight.cache.begin([*tokens(hit), 1000 + at]) for at, hit in enumerate(hits)]
     for seq in live:
         flight.reserve(seq, 1)
-    for seq, last in zip(live, (1000, 1001), strict=True):
-        flight.run(seq, [last])
+    for at, seq in enumerate(live):
+        flight.run(seq, [1000 + at])
     flight.cache.check()
+
+
+def test_a_prompt_that_hit_inside_a_page_can_reserve_all_of_the_pool_bit_by_bit():
+    flight = Flight(external(capacity=64, page_size=16))
+    flight.serve(tokens(5))
+    seq = flight.cache.begin(tokens(3) + [1000] * 61)
+    for count in (1, 20, 61):
+        flight.reserve(seq, count)
+    assert len(flight.run(seq, [1000] * 61)) == 64
+
+
+def test_chunks_go_on_after_the_pass_in_flight():
+    cache = external()
+    seq, pieces = cache.begin(range(13)), []
+    for piece in seq.chunks(4):
+        seq.reserve(piece[-1] + 1 - len(seq))
+        cache.commit({seq: pieces[-1] if pieces else []})
+        pieces.append(piece.tolist())
+    assert pieces == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11], [12]]
+
+
+def test_a_truncation_finds_the_window_of_an_answer_that_nobody_has_looked_up():
+    cache = external([window(4), FULL], rewind=0, checkpoints=0)
+    long, short = (filled(cache, cache.begin(), tokens(count)) for count in (40, 20))
+    long.truncate(20)
+    assert long.pages(0)[1].tolist() == short.pages(0)[1].tolist()
+
+
+@pytest.mark.parametrize("layer", [window(16), STATE])
+def test_admits_does_not_count_what_a_live_sequence_holds_already(layer):
+    flight = Flight(external([layer], 64, 1, sequences=1, checkpoints=0, rewind=0, max_batch=4))
+    seq = flight.cache.begin(tokens(20))
+    for piece in seq.chunks():
+        flight.run(seq, piece)
+    assert [flight.cache.admits(tokens(20) + [1] * count) for count in (1, 30)] == [True, False]
 
 
 def test_a_sequence_with_no_state_is_refused_what_needs_one_until_it_gets_one():
