@@ -103,6 +103,8 @@ class Sequence:
                 inputs.integer("count", count, 0, _MOST),
                 inputs.integer("states", states),
             )
+        if self._gate.read(self._state.try_reserve, count, states):
+            return self._books.no_copies
         try:
             return self._gate.change(self._books.reserve, self._state, count, states)
         except KVCacheError:

@@ -36,21 +36,15 @@ class Buffer:
             return [self._store.item(self._first + start)]
         return self._store[self._first + start : self._first + stop]
 
-    def append(self, value: int) -> None:
-        if self._end == len(self._store):
-            self._grow(1)
-        self._store[self._end] = value
-        self._end += 1
-
     def extend(self, values: IntList) -> None:
         count = len(values)
+        if self._end + count > len(self._store):
+            self._grow(count)
         if count == 1:
-            self.append(values[0])
-        elif count:
-            if self._end + count > len(self._store):
-                self._grow(count)
+            self._store[self._end] = values[0]
+        else:
             self._store[self._end : self._end + count] = values
-            self._end += count
+        self._end += count
 
     def split(self, size: int) -> "Buffer":
         """Keep the first `size` values, and return the rest."""

@@ -98,12 +98,12 @@ def lengths(name: str, values: Any) -> list[int]:
 
 def step_tokens(values: Any) -> IntList:
     """The tokens that a pass adds to one sequence. The one token of a decode step is quick."""
-    if type(values) is np.ndarray and values.shape == (1,):
-        values = values.tolist()
     if type(values) is list and len(values) == 1:
         token = values[0]
         if (type(token) is int or isinstance(token, np.integer)) and 0 <= token <= MAX_ID:
             return [int(token)]
+    elif type(values) is np.ndarray and values.shape == (1,):
+        return step_tokens(values.tolist())
     return ids("token ids", values)
 
 

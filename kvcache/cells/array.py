@@ -124,24 +124,11 @@ class CellArray:
 
     def cache(self, cells: IntList) -> None:
         """Add a cached reference to cells that are not free."""
-        if len(cells) == 1:
-            self._cached[cells[0] // self.page_size] += 1
-        else:
-            pages, counts = self._by_page(np.asarray(cells, np.int64))
-            self._cached_counts[pages] += counts
+        self._count_cached(cells, 1)
 
     def uncache(self, cells: IntList) -> None:
         """Undo `cache`."""
-        if len(cells) == 1:
-            self._uncache_page(int(cells[0]) // self.page_size, 1)
-        elif 1 < len(cells) <= self.page_size:  # an eviction for one page, which NumPy would slow
-            pages = (np.asarray(cells) // self.page_size).tolist()
-            for page in dict.fromkeys(pages):
-                self._uncache_page(page, pages.count(page))
-        else:
-            pages, counts = self._by_page(np.asarray(cells, np.int64))
-            self._cached_counts[pages] = left = self.cached[pages] - counts
-            self._allocator.give_back(pages[(left | self.refs[pages]) == 0])
+        self._count_cached(cells, -1)
 
     def rebuild(self, live_pages: Iterable[IntList]) -> None:
         """Make the counts again from the list that each live holder has. Nothing stays cached."""
@@ -171,14 +158,21 @@ class CellArray:
         """Made on first use. A `Cache` labels nothing, since each index has the same facts."""
         return np.zeros((2, self.size), np.int64)
 
-    def _uncache_page(self, page: int, cells: int) -> None:
-        self._cached[page] = count = self._cached[page] - cells
-        if not count and not self._live[page]:
-            self._allocator.give_back([page])
-
-    def _by_page(self, cells: Ints) -> tuple[Ints, Ints | int]:
-        """The distinct pages, and how many of the cells lie in each."""
-        if self.page_size == 1:
-            return cells, 1
-        pages, counts = np.unique(cells // self.page_size, return_counts=True)
-        return pages, counts
+    def _count_cached(self, cells: IntList, sign: int) -> None:
+        size = self.page_size
+        if len(cells) <= min(4 * size, 64):  # so few pages are quicker without NumPy
+            one = len(cells) == 1
+            listed = [int(cells[0]) // size] if one else (np.asarray(cells) // size).tolist()
+            for page in dict.fromkeys(listed):
+                self._cached[page] = count = self._cached[page] + sign * listed.count(page)
+                if not count and not self._live[page]:
+                    self._allocator.give_back([page])
+            return
+        pages = np.asarray(cells)
+        change: Ints | int = sign
+        if size > 1:
+            pages, counts = np.unique(pages // size, return_counts=True)
+            change = sign * counts
+        self._cached_counts[pages] = left = self.cached[pages] + change
+        if sign < 0:
+            self._allocator.give_back(pages[(left | self.refs[pages]) == 0])

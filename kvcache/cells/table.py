@@ -120,7 +120,8 @@ class BlockTable:
     def grow(self, stop: int) -> None:
         """Allocate pages up to token `stop`. Any `shared_page` must have been dealt with."""
         self.is_writer = True
-        if count := self.pages_needed(stop):
+        if stop > self.stop:
+            count = self.pages_needed(stop)
             self._pages.extend(self.array.allocate(count, self._pages.last()))
             self.stop += count * self.array.page_size
 
@@ -145,9 +146,11 @@ class BlockTable:
 
     def replace(self, index: int, cell: int) -> None:
         """Hold just this cell, whose reference passes to the table, as a recurrent state does."""
-        self.array.release(self._pages.values)
-        self._pages.keep(0, 0)
-        self._pages.append(cell)
+        if self.stop > self.start:
+            self.array.release([self._pages.last()])
+            self._pages.values[0] = cell
+        else:
+            self._pages.extend([cell])
         self.start, self.stop = index, index + 1
 
     # Shrinking

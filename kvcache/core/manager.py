@@ -63,7 +63,7 @@ class Manager:
         self.step: StepBatch | None = None
         self.closed = False
         self._windows = [pool for pool in self.prefixes.bounded if not pool.is_state]
-        self._no_copies = (NO_COPIES,) * len(pools)
+        self.no_copies = (NO_COPIES,) * len(pools)
         self._names = itertools.cycle(string.ascii_uppercase)
         self._prompt_tokens = self._reused_tokens = self._store_tokens = 0
 
@@ -134,8 +134,6 @@ class Manager:
 
     def reserve(self, sequence: SequenceState, count: int, slots: int) -> tuple[Ints32, ...]:
         """Hold cells for `count` tokens past the length. Return each pool's cells to copy first."""
-        if sequence.try_reserve(count, slots):
-            return self._no_copies
         sequence.require_idle()
         if slots and not self.prefixes.state:
             raise InvalidInputError("no layer is recurrent, so there are no states to reserve")
@@ -144,7 +142,7 @@ class Manager:
         reservation = Reservation(self.pools, targets, self.live, spare=sequence.prompt_left or 1)
         copies = reservation.take(self.prefixes, "the reservation")
         if not copies:
-            return self._no_copies
+            return self.no_copies
         return tuple(frozen(copies[p][sequence]) if p in copies else NO_COPIES for p in self.pools)
 
     def commit(

@@ -280,17 +280,23 @@ class SequenceState:
 
     def reserve(self, stop: int, slots: int = 0) -> None:
         """Take cells up to index `stop`, and that many slots in all. There must be room."""
-        self.reserved_to, self.writable_to = max(stop, self.reserved_to), sys.maxsize
+        if stop > self.reserved_to:
+            self.reserved_to = stop
+        self.writable_to = sys.maxsize
         for pool in self.pools:
             if pool.is_state:
-                if slots > len(self.slots):
-                    self.slots += tuple(map(int, pool.allocate(slots - len(self.slots))))
+                while slots > len(self.slots):
+                    self.slots += (int(pool.allocate(1)[0]),)
             else:
                 (table := self.index.tables[pool]).grow(stop)
-                self.writable_to = min(self.writable_to, table.stop)
+                if table.stop < self.writable_to:
+                    self.writable_to = table.stop
 
     def try_reserve(self, count: int, slots: int) -> bool:
-        """`reserve`, if that takes no new page or slot, as in most decode steps."""
+        """`reserve`, if that takes no new page or slot, as in most decode steps.
+
+        It changes one number, so an interruption cannot leave it half done.
+        """
         stop = self.length + count
         if stop > self.writable_to or slots > len(self.slots) or self.status is not IDLE:
             return False
@@ -327,7 +333,8 @@ class SequenceState:
 
     def take_state(self, pool: Pool, slot: int) -> None:
         """A reserved slot holds the state after the committed tokens."""
-        self.slots = tuple(each for each in self.slots if each != slot)
+        at = self.slots.index(slot)
+        self.slots = self.slots[:at] + self.slots[at + 1 :]
         self.index.tables[pool].replace(self.length - 1, slot)
 
     def slide(self, window: Pool) -> None:
