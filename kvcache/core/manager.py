@@ -233,9 +233,10 @@ class Manager:
         sequence.require_idle()
         inputs.integer("the length", length, 0, sequence.length)
         self.prefixes.publish(sequence)
-        span = sequence.bidirectional.around(length)
-        lacking = sequence.search(sequence.sources(length)[:1]).lacking(self.pools, length)
-        if span or lacking:
+        span, own = sequence.bidirectional.around(length), sequence.sources(length)
+        lacking = sequence.search(own[:1]).lacking(self.pools, length)
+        search = sequence.search(own)  # with its pin
+        if span or search.lacking(lacking, length):
             self.prefixes.publish_all()  # another sequence may have what this one lacks
             search = self.rewind_search(sequence, length)
             if (missing := search.lacking(lacking, length)) or span:
@@ -247,7 +248,7 @@ class Manager:
                     "want to return",
                     nearest,
                 )
-            sequence.index.set_tables(search.tables(lacking, length))
+        sequence.index.set_tables(search.tables(lacking, length))
         self.prefixes.rewind(sequence, length)
         sequence.truncate(length)
 

@@ -60,7 +60,7 @@ class ResumeSearch(NamedTuple):
         """The cells to go on from a length that the pool does not lack."""
         source = self.source(pool, length)
         assert source
-        return source.cells.get(pool, Span(length, NOTHING)).between(0, length)
+        return source.cells[pool].between(0, length) if source.cells else Span(length, NOTHING)
 
     def tables(self, pools: Iterable[Pool], length: int) -> list[BlockTable]:
         """New tables with those cells. Each adds a live reference to its pages."""

@@ -199,8 +199,10 @@ class SequenceState:
 
     def sources(self, shared: int) -> list[ResumeSource]:
         """Its cells and its pin's, for a sequence that has its first `shared` tokens."""
-        held = [Pin(self.length, self.index.tables), *([self.pin] if self.pin else [])]
-        return [ResumeSource(min(length, shared), tables) for length, tables in held]
+        sources = [ResumeSource(min(self.length, shared), self.index.tables)]
+        if self.pin:
+            sources.append(ResumeSource(min(self.pin.length, shared), self.pin.tables))
+        return sources
 
     def search(self, sources: list[ResumeSource], follows_prompt: bool = False) -> ResumeSearch:
         """A search of `sources` for the lengths from which this sequence could go on."""

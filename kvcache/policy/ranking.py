@@ -36,10 +36,10 @@ class _Record:
 
     def add(self, probability: float, when: float) -> None:
         """Add a hit probability that held at some time."""
-        latest = max(self.updated_at, when)
-        self.hit_probability *= math.exp2(self.updated_at - latest)
-        self.hit_probability += probability * math.exp2(when - latest)
-        self.updated_at = latest
+        if when > self.updated_at:
+            self.hit_probability *= math.exp2(self.updated_at - when)
+            self.updated_at = when
+        self.hit_probability += probability * math.exp2(when - self.updated_at)
 
 
 class PredictedHit(NamedTuple):
