@@ -12,8 +12,8 @@ class HeldTokens(TreeObserver):
 
     def __init__(self) -> None:
         self.total = 0
-        self._tokens = collections.Counter[Node]()
-        self._children = collections.Counter[Node]()  # those that have any such token
+        self._tokens = collections.defaultdict[Node, int](int)
+        self._children = collections.defaultdict[Node, int](int)  # how many have any such token
 
     def recount(self, node: Node, held_to: Callable[[Node], int]) -> None:
         """Count a node again, and its parents as far as that changes them."""
@@ -37,4 +37,5 @@ class HeldTokens(TreeObserver):
 
     def on_shorten(self, leaf: Node) -> None:
         if leaf.start == leaf.stop:
-            del self._tokens[leaf], self._children[leaf]
+            self._tokens.pop(leaf, 0)
+            self._children.pop(leaf, 0)
