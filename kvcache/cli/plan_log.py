@@ -9,9 +9,9 @@ import kvcache as kv
 from kvcache._util import files
 from kvcache._util.memory import describe
 from kvcache.cli import options, output
-from kvcache.models.logs import LARGEST_LOG, Log, read_log
-from kvcache.models.logs.loads import Load
-from kvcache.models.logs.requests import Request
+from kvcache.servers.logs import LARGEST_LOG, Log, read_log
+from kvcache.servers.logs.loads import Load
+from kvcache.servers.logs.requests import Request
 
 _HALVES = {"k": "keys", "v": "values"}
 _MOST_SHOWN = 20  # requests

@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
-from kvcache.models import logs
-from kvcache.models.logs import events
 from kvcache.replay import records, trace
+from kvcache.servers import logs
+from kvcache.servers.logs import events
 from tests.cli.test_plan_log import LLAMA_CPP
 from tests.cli.test_replay import MOONCAKE, totals
 

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from kvcache.models.logs.events import COUNT, NUMBER, Line
+from kvcache.servers.logs.events import COUNT, NUMBER, Line
 
 _TASK = rf"\| task (?P<task>{COUNT}) \|\s*"
 _TIME = rf"eval time =\s*{NUMBER} ms /\s*(?P<count>{COUNT}) (?:tokens|runs)"

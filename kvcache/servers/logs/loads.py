@@ -6,7 +6,7 @@ What a log does not state stays unknown. Nothing here is guessed.
 import re
 from dataclasses import dataclass, field
 
-from kvcache.models.logs.events import COUNT, NUMBER, REST, Line
+from kvcache.servers.logs.events import COUNT, NUMBER, REST, Line
 
 _UNITS = {"B": 1, "KiB": 2**10, "MiB": 2**20, "MB": 2**20, "GiB": 2**30, "TiB": 2**40}
 _HALF = r"(?:[KVRSP]|c\^KV|kv\^T|KV)"

@@ -3,8 +3,8 @@
 from typing import NamedTuple, TextIO
 
 from kvcache.errors import InvalidInputError
-from kvcache.models.logs import loads, requests
-from kvcache.models.logs.events import Events
+from kvcache.servers.logs import loads, requests
+from kvcache.servers.logs.events import Events
 
 LARGEST_LOG = 2 << 30
 _MOST_LOAD_LINES = 500_000  # a load has about ten
