@@ -45,7 +45,8 @@ class ModelCache:
         policies = partial(default_policies, settings, bool(self._states), unit)
         self._books = Manager(pools, settings, policies)
         has_window = len(self._books.prefixes.bounded) > self._states
-        self._chunk = settings.max_batch if has_window else capacity  # only a window minds its size
+        # A pass for each block would be slow, and only a window has no room for a longer one.
+        self._chunk = settings.max_batch if has_window or unit == 1 else capacity
 
     def serve(self, ids: Array) -> Reuse:
         """Compute a prompt, which must fit."""

@@ -64,14 +64,11 @@ def test_a_trace_of_tokens_gives_what_a_cache_gives():
 
 
 @pytest.mark.parametrize("other", [STATE, window(1024), chunk(2048)])
-@pytest.mark.parametrize(
-    ("checkpoints", "capacity", "points"), [(0, 10**6, 1), (4, 10**6, 6), (12, 60_000, 3)]
-)
-def test_with_a_model_it_comes_close_to_a_cache(other, checkpoints, capacity, points):
-    """With far too few checkpoints, one different choice leads to others."""
+@pytest.mark.parametrize(("checkpoints", "capacity"), [(0, 10**6), (4, 10**6), (12, 60_000)])
+def test_with_a_model_too_it_gives_what_a_cache_gives(other, checkpoints, capacity):
     traffic = conversations.requests(conversations.KINDS["all at once"], 80)
     prompts, layers = [prompt for prompt, _ in traffic], [FULL, other]
     cache = kv.Cache(layers, capacity, tensors=False, sequences=1, checkpoints=checkpoints)
     expected = sum(simulate(cache, prompt).length for prompt in prompts)
     run = replay(prompts, 1, layers, checkpoints).run("lru", capacity)
-    assert run.reused_tokens == pytest.approx(expected, abs=points * run.prompt_tokens / 100)
+    assert run.reused_tokens == expected
