@@ -1,15 +1,23 @@
-"""GGUF files with random weights that llama-server and Ollama load. A token is a character."""
+"""Tiny models with random weights, for real servers to load."""
 
+import json
+import shutil
 import string
 
 import gguf
 import numpy as np
+from safetensors.numpy import save_file
+
+from tests.integration import real_weights
 
 WIDTH = 64
 
 
 def write(path, architecture, window=32):
-    """A `llama`, or a `gemma3` with five window layers and a full one."""
+    """A GGUF file in which a token is a character.
+
+    It is a `llama`, or a `gemma3` with five window layers and a full one.
+    """
     rng, is_gemma = np.random.default_rng(7), architecture == "gemma3"
     kinds = {"<unk>": "UNKNOWN", "<s>": "CONTROL", "</s>": "CONTROL"}
     kinds |= {f"<0x{byte:02X}>": "BYTE" for byte in range(256)}
@@ -60,3 +68,38 @@ def write(path, architecture, window=32):
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def write_folder(folder):
+    """A Llama as the hub would have it, with SmolLM2's tokenizer and chat template."""
+    real, rng = real_weights.download(), np.random.default_rng(7)
+    folder.mkdir()
+    for name in ("tokenizer.json", "tokenizer_config.json", "generation_config.json"):
+        shutil.copyfile(real / name, folder / name)
+    config = json.loads((real / "config.json").read_bytes()) | {
+        "hidden_size": WIDTH,
+        "intermediate_size": WIDTH,
+        "num_attention_heads": 1,
+        "num_key_value_heads": 1,
+        "num_hidden_layers": 2,
+        "tie_word_embeddings": False,
+        "torch_dtype": "float32",
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+
+    def matrix(rows, scale=1):
+        return rng.normal(0, scale * WIDTH**-0.5, (rows, WIDTH))
+
+    weights = {
+        "model.embed_tokens": matrix(config["vocab_size"]),
+        "model.norm": np.ones(WIDTH),
+        "lm_head": matrix(config["vocab_size"], scale=3),
+    }
+    for layer in ("model.layers.0", "model.layers.1"):
+        weights |= {f"{layer}.self_attn.{name}_proj": matrix(WIDTH) for name in "qkvo"}
+        weights |= {f"{layer}.mlp.{name}_proj": matrix(WIDTH) for name in ("gate", "up", "down")}
+        for name in ("input", "post_attention"):
+            weights[f"{layer}.{name}_layernorm"] = np.ones(WIDTH)
+    tensors = {f"{name}.weight": values.astype(np.float32) for name, values in weights.items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
