@@ -62,8 +62,8 @@ FAULTS = [
     ),
     Fault(
         "mlx-lm",
+        "0.28.0",
         "0.28.1",
-        "0.28.2",
         f"{_MLX_LM}/pull/503",
         "a step of several tokens on a ring that has wrapped keeps the wrong rows",
     ),
