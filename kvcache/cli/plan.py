@@ -57,7 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="whose sizes (default: kvcache)",
     )
     add("--plot", metavar="FILE", help="draw memory against context, as .png, .svg or .pdf")
-    add("--log", metavar="FILE", help="read a llama.cpp or Ollama log; - for standard input")
+    add("--log", metavar="FILE", help="read a server's log; - for standard input")
 
     add = parser.add_argument_group("with --engine llama.cpp").add_argument
     add("--slots", type=options.count, metavar="N", help="as its -np, so each has its own cache")

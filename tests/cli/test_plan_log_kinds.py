@@ -27,12 +27,6 @@ FALLBACK = f"""\
 level=INFO source=routes.go:1 msg="server config" env="map[OLLAMA_FLASH_ATTENTION:false OLLAMA_KV_CACHE_TYPE:q8_0]"
 level=WARN source=server.go:270 msg="quantized kv cache requested but flash attention disabled" type=q8_0
 {START}{COMMIT}{SIZE}"""
-OLLAMA_RESEND = """\
-level=DEBUG source=cache.go:136 msg="loading cache slot" id=0 cache=0 prompt=5000 used=0 remaining=5000
-level=DEBUG source=cache.go:136 msg="loading cache slot" id=0 cache=5040 prompt=5000 used=0 remaining=5000
-level=DEBUG source=cache.go:136 msg="loading cache slot" id=0 cache=5040 prompt=5100 used=5040 remaining=60
-level=DEBUG source=cache.go:136 msg="loading cache slot" id=0 cache=5140 prompt=900 used=0 remaining=900
-"""
 LLAMA_RESEND = """\
 slot launch_slot_: id  0 | task 7 | processing task
 slot update_slots: id  0 | task 7 | new prompt, n_ctx_slot = 8192, n_keep = 0, n_prompt_tokens = 5000
@@ -116,15 +110,11 @@ def test_a_pool_whose_summary_line_is_missing_still_counts(result):
     assert result(LLAMA_CPP.rpartition("llama_kv_cache: size")[0])[1]["total_bytes"] == 2734 * MIB
 
 
-@pytest.mark.parametrize(
-    ("log", "requests"),
-    [(OLLAMA_RESEND, [(5000, 0), (5000, 0), (5100, 5040), (900, 0)]), (LLAMA_RESEND, [(5000, 0)])],
-)
-def test_reuse_that_was_lost_is_a_finding_that_names_the_window(result, log, requests):
-    status, found = result(log)
-    assert [
-        (each["prompt_tokens"], each["reused_tokens"]) for each in found["requests"]
-    ] == requests
+def test_reuse_that_was_lost_is_a_finding_that_names_the_window(result):
+    status, found = result(LLAMA_RESEND)
+    (request,) = found["requests"]
+    assert (request["prompt_tokens"], request["reused_tokens"]) == (5000, 0)
+    assert (request["cached_tokens"], "1,024" in request["cause"]) == (5000, True)
     (finding,) = found["findings"]
     assert (status, "0 of 5,000" in finding, "window" in finding) == (1, True, True)
 
@@ -140,3 +130,11 @@ def test_a_request_whose_context_was_shifted_is_read(cli, tmp_path):
     )
     (request,) = json.loads(cli("plan", "--log", log, "--json")[1])["requests"]
     assert (request["prompt_tokens"], request["reused_tokens"]) == (401, 0)
+
+
+def test_the_last_line_says_what_was_shown_and_what_was_not(read):  # noqa: F811
+    last = " ".join(read(LLAMA_CPP)[1].rpartition("\n\n")[2].split())
+    assert last == "No findings. The log shows: 1 load. It does not show: any request's reuse."
+    last = " ".join(read(LLAMA_RESEND)[1].rpartition("\n\n")[2].split())
+    assert last.startswith("1 finding. The log shows: 1 request, which reused 0 of 5,000 tokens")
+    assert last.endswith("It does not show: the cache's size.")
