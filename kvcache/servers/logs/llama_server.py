@@ -90,6 +90,7 @@ class _Process:
     choice: Choice = field(default_factory=Choice)
     timed: Task | None = None
     has_evicted: bool = False
+    is_verbose: bool = False
 
 
 class Reader:
@@ -129,6 +130,8 @@ class Reader:
             self._blame(task, _NO_CELLS if task.choice.lacks_cells else _UNRESTORED)
         elif task.choice.changes_lora:
             self._blame(task, _LORA)
+        elif process.is_verbose:
+            self._expect_obstacles(task)
         return task
 
     def _worded(self, advice: str) -> str:
@@ -138,6 +141,7 @@ class Reader:
     def _blame(self, task: Task, obstacle: str) -> None:
         if not task.is_explained:
             task.request.obstacle, task.is_explained = self._worded(obstacle), True
+            task.request.may_have_opted_out = False
 
     def _report(self, incident: Incident, example: str = "") -> None:
         self._log.report(incident._replace(remedy=self._worded(incident.remedy)), example)
@@ -145,7 +149,7 @@ class Reader:
     @line("n_slots", rf"initializing(?: slots)?, n_slots = {COUNT}")
     def _start(self, event: Event) -> None:
         process = self._process(event)
-        process.last_in_slot, process.has_evicted = {}, False
+        process.last_in_slot, process.has_evicted, process.is_verbose = {}, False, False
 
     # The choice of a slot
 
@@ -173,7 +177,8 @@ class Reader:
 
     @line("better", rf"looking for better prompt, base {_RATIOS}")
     def _searching(self, event: Event) -> None:
-        choice = self._process(event).choice
+        process = self._process(event)
+        process.is_verbose, choice = True, process.choice
         choice.similarity, choice.kept = number(event["sim"]), number(event["keep"])
 
     @line("lcp", rf"prompt with length (?P<held>{COUNT}), lcp = (?P<count>{COUNT}), {_RATIOS}")
@@ -221,8 +226,12 @@ class Reader:
         is_of_another_run = self._task(event).resumed_at is not None
         task = self._task(event, is_of_another_run)
         task.prompt = int(event["count"])
-        if not task.is_explained:  # a log that has this line has those of the other obstacles
-            task.request.obstacle = _NO_OBSTACLE
+        self._expect_obstacles(task)
+
+    def _expect_obstacles(self, task: Task) -> None:
+        """The log is verbose enough to name a window or a state, if one is in the way."""
+        if not task.is_explained:
+            task.request.obstacle, task.request.may_have_opted_out = _NO_OBSTACLE, True
 
     @line(
         "evaluate", rf"{_TASK}need to evaluate at least [^(]{{0,60}}\(n_past = (?P<count>{COUNT}),"

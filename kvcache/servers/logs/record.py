@@ -22,6 +22,8 @@ class Request:
     """Whether the log says that it lost a match, of whatever length."""
     obstacle: str | None = None
     """What kept matched tokens from being reused, if any were not, and the setting that helps."""
+    may_have_opted_out: bool = False
+    """Whether the log names no obstacle though it would have. A request can ask for a cold run."""
     suspicion: str | None = None
     """Why reuse may have been lost, where the log does not show a match."""
     parts_at: int | None = None

@@ -109,11 +109,16 @@ def _at_one_place(partings: list[tuple[int, Request]]) -> Iterator[list[tuple[in
 
 
 def _judge_losses(verdict: Verdict) -> None:
-    """One finding for each obstacle, told by the request that lost the most."""
+    """One finding for each obstacle, told by the request that lost the most.
+
+    If nothing was in the way and other requests hit, these seem to have asked for a cold run.
+    """
+    has_hits = any((each.reused_tokens or 0) >= _WORTH_TELLING for each in verdict.requests)
     by_obstacle = collections.defaultdict(list)
     for number, request in _numbered(verdict, _has_lost):
         if number not in verdict.causes and request.obstacle:
-            verdict.causes[number] = request.obstacle
+            if not (has_hits and request.may_have_opted_out):
+                verdict.causes[number] = request.obstacle
             by_obstacle[request.obstacle].append((number, request))
     for obstacle, lost in by_obstacle.items():
         number, worst = max(lost, key=lambda each: each[1].matched_tokens or 0)
@@ -122,9 +127,8 @@ def _judge_losses(verdict: Verdict) -> None:
         if matched := worst.matched_tokens:
             about = "about " * worst.match_is_rounded
             what = f"{worst.reused_tokens:,} of {about}{matched:,} tokens that were"
-        verdict.findings.append(
-            f"request {number:,} reused {what} cached for it{others}: {obstacle}"
-        )
+        told = verdict.findings if number in verdict.causes else verdict.guesses
+        told.append(f"request {number:,} reused {what} cached for it{others}: {obstacle}")
 
 
 def _has_lost(request: Request) -> bool:

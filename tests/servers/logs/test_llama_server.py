@@ -47,6 +47,13 @@ def test_a_window_is_not_blamed_where_the_log_would_have_named_it(read):
     assert ("cache_prompt" in finding, "--ctx-checkpoints" in finding) == (True, False)
 
 
+def test_a_cold_run_among_hits_is_a_guess_where_nothing_was_in_its_way(read):
+    result = read(
+        request(4000, 3900, 3919, loud=True), request(4000, 4000, 4019, reused=0, loud=True)
+    )
+    assert (result.status, "cache_prompt" in result.guesses[0]) == (0, True)
+
+
 def test_an_embedding_is_not_expected_to_reuse(read):
     lines = request(600, 500, 600, reused=0, loud=True).replace("n_tokens = 619", "n_tokens = 600")
     result = read(*(line for line in lines.splitlines(True) if "print_timing" not in line))
