@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     check_server.add_arguments(parser.add_argument_group("for a server"))
     oracle = parser.add_argument_group("for any other target")
     oracle.add_argument(
-        "--examples", type=options.count, metavar="N", help="(default: what ends within a minute)"
+        "--examples", type=options.count, metavar="N", help="(default: the adapter's own number)"
     )
     oracle.add_argument(
         "--without",

@@ -125,6 +125,7 @@ class IsolatedEngine(Engine):
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
+            env={"PYTHONHASHSEED": "0", **os.environ},  # or a set of strings changes its order
         )
         self._ask(_SET_UP_SECONDS, "load", self._target)
 

@@ -9,10 +9,20 @@ from kvcache.conformance.adapter import Setup
 from kvcache.conformance.runner import Operation
 from kvcache.conformance.violation import Violation
 
+_REPRODUCED = {
+    True: "fails in a new process too",
+    False: "does NOT fail in a new process: the fault needs earlier examples, or chance",
+    None: "not tried in a new process, which could not import the adapter",
+}
+
 
 @dataclass(frozen=True)
 class Finding:
-    """A fault, shrunk to the `operations` that show it. `script` is a program that does."""
+    """A fault, shrunk to the `operations` that show it. `script` is a program that does.
+
+    `reproduced` says whether the script failed in a new process. It is None if no other process
+    can import the adapter.
+    """
 
     target: str
     rule: str
@@ -22,6 +32,7 @@ class Finding:
     seed: int
     setup: Setup
     operations: list[Operation]
+    reproduced: bool | None = None
 
     @property
     def script(self) -> str:
@@ -30,7 +41,8 @@ class Finding:
     def __str__(self) -> str:
         broken = Violation(self.rule, self.message, self.expected, self.actual)
         program = textwrap.indent(self.script, "    ")
-        return f"{broken.explanation}\n  seed:     {self.seed}\n\n{program}"
+        head = f"{broken.explanation}\n  seed:     {self.seed}"
+        return f"{head}\n  script:   {_REPRODUCED[self.reproduced]}\n\n{program}"
 
     def as_json(self) -> dict[str, Any]:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}

@@ -2,8 +2,6 @@
 
 import collections
 import contextlib
-import math
-import time
 from collections.abc import Callable, Iterable, Iterator
 from random import Random
 from typing import Any, NamedTuple
@@ -13,6 +11,7 @@ from kvcache._util.extras import require
 from kvcache.conformance import scenarios, targets
 from kvcache.conformance.adapter import Adapter, Setup
 from kvcache.conformance.caller import Caller
+from kvcache.conformance.confirm import confirmed
 from kvcache.conformance.engine import Engine, IsolatedEngine, engine_for
 from kvcache.conformance.gaps import gaps
 from kvcache.conformance.report import Finding, Report
@@ -21,8 +20,8 @@ from kvcache.conformance.triage import BASIC, Triage
 from kvcache.conformance.violation import Violation
 from kvcache.errors import InvalidInputError
 
-_DEFAULT_SECONDS = 45
-_SHRINK_SECONDS = 6
+_SHRINKING = 100  # operations to shrink a finding with, for each example of a default run
+_MOST_SHRINKING = 6  # times as many, for all the findings of a default run
 _MOST_DEATHS = 3  # of the engine in one set-up, before the others get its turns
 _READABLE = 10  # operations in a finding
 _SECOND_LOOKS = 30  # ordinary examples, in search of a readable form of a finding
@@ -55,7 +54,7 @@ def check(
 
     Args:
         target: an `Adapter` subclass, the name of a built-in one, or "module:name".
-        examples: how many to run. By default the adapter says, and the run ends within a minute.
+        examples: how many to run. By default the adapter says.
         without: operations, and arguments of `begin`, to leave out.
         isolate: run the cache in a child process, so that a crash or a hang is a finding. That
             needs a class which the child can import.
@@ -77,7 +76,7 @@ def check(
             max_findings=max_findings,
             progress=progress,
         )
-        return search.run()
+        return search.run(can_confirm=isinstance(engine_for(target, True), IsolatedEngine))
 
 
 def state_machine(target: str | type[Adapter], *, without: Iterable[str] = ()) -> type[Any]:
@@ -120,11 +119,12 @@ class _Search:
         max_findings: int,
         progress: Callable[[int, int], None] | None,
     ) -> None:
-        self._deadline = math.inf if examples else time.monotonic() + _DEFAULT_SECONDS
         self._name, self._engine, self._seed, self._progress = target, engine, seed, progress
         self._description, self._left_out = engine.describe(), left_out
         self._wanted, self._most_findings = examples or self._description.examples, max_findings
-        shrinking = _SHRINK_SECONDS * (10 if examples else 1)
+        # An adapter of a slow engine has few examples, and so gets little shrinking.
+        shrinking = _SHRINKING * self._description.examples * (4 if examples else 1)
+        self._most_shrinking = None if examples else _MOST_SHRINKING * shrinking
         self._triage = Triage(target, engine, self._description, seed, shrinking)
         self._findings = self._triage.findings
         self._random = Random(seed)
@@ -133,10 +133,11 @@ class _Search:
         self._avoided: dict[int, set[frozenset[str]]] = collections.defaultdict(set)
         self._deaths: collections.Counter[int] = collections.Counter()
         self._tally: collections.Counter[tuple[str, str]] = collections.Counter()
-        self._done = self._hangs = 0
+        self._steered: collections.Counter[str] = collections.Counter()  # examples, by feature
+        self._done = self._hangs = self._cut_short = 0
         self._enlarges = self._description.enlarged_capacity > 0
 
-    def run(self) -> Report:
+    def run(self, can_confirm: bool) -> Report:
         while not (stopped := self._reason_to_stop()) and self._done < self._wanted:
             if self._progress:
                 self._progress(self._done, self._wanted)
@@ -144,13 +145,16 @@ class _Search:
             self._done += 1
         if self._progress:
             self._progress(self._done, self._wanted)
+        self._engine.close()  # a second engine may not fit beside it
+        if can_confirm:
+            self._findings[:] = [confirmed(f, self._triage.original(f)) for f in self._findings]
         return self._report(stopped)
 
     def _reason_to_stop(self) -> str | None:
         if len(self._findings) >= self._most_findings:
             return "it had as many findings as were asked for"
-        if time.monotonic() > self._deadline:
-            return "time ran out; give a number of examples"
+        if self._most_shrinking and self._triage.spent > self._most_shrinking:
+            return "the findings took too much shrinking; give a number of examples"
         return "the engine kept hanging" if self._hangs > 1 else None
 
     def _example(self) -> None:
@@ -161,6 +165,7 @@ class _Search:
         )
         runner = self._start(kind)
         if violation := self._play(runner, kind, self._features(kind)):
+            self._cut_short += 1
             known = list(self._findings)
             self._avoided[self._turn] |= self._triage.record(runner.setup, runner.trace, violation)
             for finding in [each for each in self._findings if each not in known]:
@@ -171,7 +176,7 @@ class _Search:
         caller = Caller(runner, features, self._random)
         try:
             for scenario in self._plot(kind):
-                if len(runner.trace) < kind.operations and time.monotonic() < self._deadline:
+                if len(runner.trace) < kind.operations:
                     scenario(caller)
             scenarios.wind_down(caller)
         except Violation as violation:
@@ -189,7 +194,7 @@ class _Search:
         """
         setup, features = self._description.setups[self._turn], ingredients(long.operations)
         for _ in range(_SECOND_LOOKS):
-            if time.monotonic() > self._deadline or not self._engine.alive:
+            if not self._engine.alive:
                 return
             runner = Runner(self._engine, self._description, setup)
             violation = self._play(runner, _ORDINARY, features)
@@ -237,8 +242,32 @@ class _Search:
             chosen |= {"restore"} - self._left_out
         for needs in sorted(self._avoided[self._turn], key=sorted):
             if needs and needs <= chosen and (self._deaths[self._turn] or random.random() < 0.8):
-                chosen.remove(random.choice(sorted(needs - {"restore"})))
+                chosen.remove(avoided := random.choice(sorted(needs - {"restore"})))
+                self._steered[avoided] += 1
         return frozenset(chosen)
+
+    def _lost_to_findings(self) -> dict[str, list[str]]:
+        """What may hide another fault. Like `gaps`, it lists for each reason what was missed."""
+
+        def with_counts(name: str, examples: int) -> str:
+            done = f" ({self._tally[name, 'done']:,} done)" * (name in targets.OPERATIONS)
+            return f"{name} in {examples:,} of {self._done:,} examples{done}"
+
+        dropped = sum(deaths >= _MOST_DEATHS for deaths in self._deaths.values())
+        setups = len(self._description.setups)
+        return {
+            "steered round, to avoid a finding": [
+                with_counts(*each) for each in sorted(self._steered.items())
+            ],
+            "cut short by a finding": (
+                [f"the rest of {self._cut_short:,} of {self._done:,} examples"]
+                if self._cut_short
+                else []
+            ),
+            f"given no more examples once the engine had died {_MOST_DEATHS} times in each": (
+                [f"{dropped} of {setups} set-ups"] if dropped and setups > 1 else []
+            ),
+        }
 
     def _report(self, stopped: str | None) -> Report:
         operations = {
@@ -247,6 +276,7 @@ class _Search:
             if self._tally[name, "done"] + self._tally[name, "refused"]
         }
         missed = gaps(self._description, self._left_out, self._tally)
+        missed |= self._lost_to_findings()
         if not isinstance(self._engine, IsolatedEngine):
             missed["the cache ran in the oracle's own process"] = ["hard crashes", "hangs"]
         if stopped and self._done < self._wanted:

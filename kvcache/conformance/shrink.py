@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,7 +13,9 @@ Script = list[Operation]
 _SHORT = 30  # operations, below which trying each in turn is cheap
 
 
-def shrink(script: Script, failing: Callable[[Script], Script | None], deadline: float) -> Script:
+def shrink(
+    script: Script, failing: Callable[[Script], Script | None], is_spent: Callable[[], bool]
+) -> Script:
     """`failing` runs a candidate, and if it still fails gives the operations that were run."""
     tried: set[str] = set()
     improved = True
@@ -31,7 +32,7 @@ def shrink(script: Script, failing: Callable[[Script], Script | None], deadline:
             skip = 0
             while True:
                 for number, candidate in enumerate(candidates(script)):
-                    if time.monotonic() > deadline:
+                    if is_spent():
                         return script
                     if number < skip or repr(candidate) in tried:
                         continue

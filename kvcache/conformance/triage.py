@@ -1,7 +1,5 @@
 """Tell new faults from known ones, and shrink the new into findings."""
 
-import time
-
 from kvcache.conformance import targets
 from kvcache.conformance.adapter import Setup
 from kvcache.conformance.engine import Engine
@@ -15,6 +13,9 @@ BASIC = frozenset({"prompt", "release"})
 
 _FATAL = ("crash", "hang")
 _SIMPLER_SETUPS = 8
+# Work is counted in operations and never in seconds, so that a slow machine finds the same.
+_NEW_CACHE_COST = 4
+_NEW_PROCESS_COST = 500
 
 
 class Triage:
@@ -24,17 +25,24 @@ class Triage:
         engine: Engine,
         description: targets.Description,
         seed: int,
-        seconds: float,
+        budget: int,
     ) -> None:
-        """`seconds` is the time for shrinking one finding."""
+        """`budget` is the work for shrinking one finding. `spent` counts all work so far."""
         self._target, self._engine, self._description = target, engine, description
-        self._seed, self._seconds = seed, seconds
+        self._seed, self._budget, self.spent = seed, budget, 0
         self.findings: list[Finding] = []
+        self._originals: list[tuple[Finding, Finding]] = []  # each shrunk failure, and as it was
+
+    def original(self, finding: Finding) -> Finding:
+        """A finding as it was before it was shrunk."""
+        return next(whole for shrunk, whole in self._originals if shrunk is finding)
 
     def record(self, setup: Setup, script: Script, violation: Violation) -> set[frozenset[str]]:
         """Note a failure. Return, for each fault that it showed, the features that that needs."""
+        # A finding may take other operations to show in this set-up, and have been shrunk here too.
+        here = [f for f, _ in self._originals if f.setup == setup and f not in self.findings]
         known = next(
-            (f for f in self.findings if self._explains(f, setup, script, violation)), None
+            (f for f in self.findings + here if self._explains(f, setup, script, violation)), None
         )
         if known is None:
             new = self._shrunk(setup, script, violation)
@@ -80,31 +88,41 @@ class Triage:
         self.findings.append(min([*same, new], key=_complexity))
 
     def _shrunk(self, setup: Setup, script: Script, violation: Violation) -> Finding:
-        deadline, patience = time.monotonic() + self._seconds, self._engine.timeout
+        limit, patience = self.spent + self._budget, self._engine.timeout
+        whole = self._finding(setup, script, violation)
+
+        def is_spent() -> bool:
+            return self.spent > limit
 
         def failing(where: Setup, candidate: Script) -> Script | None:
-            if time.monotonic() > deadline:
-                return None
             ran, wrong = self._run(where, candidate)
             return ran if wrong and wrong.rule == violation.rule else None
 
         if violation.rule == "hang":  # or shrinking would spend all its time waiting
             self._engine.timeout = min(patience, 0.25)
-        small = shrink(script, lambda candidate: failing(setup, candidate), deadline)
+        small = shrink(script, lambda candidate: failing(setup, candidate), is_spent)
         setups = self._description.setups
         simpler = setups[: setups.index(setup) if setup in setups else None][:_SIMPLER_SETUPS]
-        simplest = next((other for other in simpler if failing(other, small)), setup)
-        small = shrink(small, lambda candidate: failing(simplest, candidate), deadline)
+        tried = (other for other in simpler if not is_spent() and failing(other, small))
+        simplest = next(tried, setup)
+        small = shrink(small, lambda candidate: failing(simplest, candidate), is_spent)
         self._engine.timeout = patience
 
         ran, wrong = self._run(simplest, small)
-        if wrong and wrong.rule == violation.rule:  # if not, the engine is not repeatable
-            setup, script, violation = simplest, ran, wrong
+        shrunk = whole  # if the engine is not repeatable
+        if wrong and wrong.rule == violation.rule:
+            shrunk = self._finding(simplest, ran, wrong)
+        self._originals.append((shrunk, whole))
+        return shrunk
+
+    def _finding(self, setup: Setup, script: Script, violation: Violation) -> Finding:
         facts = violation.rule, violation.message, violation.expected, violation.actual
         return Finding(self._target, *facts, self._seed, setup, script)
 
     def _run(self, setup: Setup, script: list[Operation]) -> tuple[Script, Violation | None]:
-        return run_script(self._engine, self._description, setup, script)
+        ran, wrong = run_script(self._engine, self._description, setup, script)
+        self.spent += len(ran) + (_NEW_CACHE_COST if self._engine.alive else _NEW_PROCESS_COST)
+        return ran, wrong
 
 
 def _same(a: Finding, b: Finding) -> bool:

@@ -93,3 +93,20 @@ class ThreeFaults(Toy):
 class WrongSignature(Bare):
     def truncate(self, seq):
         pass
+
+
+class WearsOut(Bare):
+    """Goes wrong once its process has built three caches."""
+
+    built = 0
+
+    def __init__(self, setup):
+        WearsOut.built += 1
+
+    def step(self, feed):
+        assert self.built <= 3
+
+
+class CannotBatch(Bare):
+    def batch(self, feeds):
+        assert len(feeds) == 1

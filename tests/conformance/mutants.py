@@ -12,7 +12,7 @@ from random import Random
 import numpy as np
 
 import kvcache as kv
-from kvcache.conformance import Adapter, Refused, Setup, check
+from kvcache.conformance import Adapter, Refused, Setup, check, targets
 from tests.conformance import block_manager
 
 TREE = ast.parse(Path(block_manager.__file__).read_text())
@@ -200,10 +200,11 @@ def behaviour(number, seeds=12):
 def outcome(number, seed):
     """How a mutant fares with the default settings, stopping at the first finding."""
     acts = behaviour(number)
-    target = f"{__name__}:Mutant{number}"
     try:
-        # A child process takes a second to start, so only a mutant that hangs gets one.
-        report = check(target, seed=seed, max_findings=1, isolate=acts == "hangs")
+        # A process takes a second to start, so only a mutant that hangs can be imported by one.
+        name = f"{__name__}:Mutant{number}"
+        target = name if acts == "hangs" else type("Local", (targets.load(name),), {})
+        report = check(target, seed=seed, max_findings=1)
     except kv.InvalidInputError:
         return "cannot be built"
     return "caught" if report.findings else "same" if acts == "same" else "survived"

@@ -78,7 +78,7 @@ class StopsCachingAfterAnEviction(BlockManager):
     ],
 )
 def test_it_is_caught(manager, seed, monkeypatch):
-    monkeypatch.setattr(conformance.search, "_SHRINK_SECONDS", 0.01)
+    monkeypatch.setattr(conformance.search, "_SHRINKING", 0)
     faulty = type("Faulty", (Paged,), {"manager": manager})
     (finding,) = conformance.check(faulty, seed=seed, max_findings=1, examples=200).findings
     conformance.replay(Paged, finding.setup, finding.operations, isolate=False)

@@ -14,7 +14,7 @@ def test_the_paged_cache_passes(seed, examples):
 
 @pytest.mark.slow
 def test_nearly_every_mutant_that_behaves_differently_is_caught(monkeypatch):
-    monkeypatch.setattr(conformance.search, "_SHRINK_SECONDS", 0)  # only finding is at stake
+    monkeypatch.setattr(conformance.search, "_SHRINKING", 0)  # only finding is at stake
     different = [n for n in range(len(mutants.mutations())) if mutants.behaviour(n) != "same"]
     outcomes = [mutants.outcome(number, seed=0) for number in different]
     caught, survived = outcomes.count("caught"), outcomes.count("survived")

@@ -6,7 +6,6 @@ import pytest
 from kvcache import conformance
 from tests.conformance import toy
 
-UNTIMED = {"examples": conformance.Adapter.examples}  # the default run, without its time limit
 FAULTS = [
     # Cells and positions
     "shared cells are moved in place",
@@ -55,7 +54,7 @@ def test_every_planted_fault_is_listed():
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 def test_a_cache_of_another_design_passes(seed):
-    report = conformance.check(toy.with_fault(None), seed=seed, **UNTIMED)
+    report = conformance.check(toy.with_fault(None), seed=seed)
     assert not report.findings, report
 
 
@@ -63,8 +62,6 @@ def test_a_cache_of_another_design_passes(seed):
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_caught_and_shrunk(fault, seed):
-    (finding,) = conformance.check(
-        toy.with_fault(fault), seed=seed, max_findings=1, **UNTIMED
-    ).findings
+    (finding,) = conformance.check(toy.with_fault(fault), seed=seed, max_findings=1).findings
     assert len(finding.operations) <= 10
     conformance.replay(toy.with_fault(None), finding.setup, finding.operations)

@@ -1,5 +1,7 @@
+import itertools
 import subprocess
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -61,12 +63,15 @@ def test_a_run_goes_on_and_reports_each_fault_once():
 
 
 @pytest.mark.slow
-def test_a_seed_gives_the_same_report():
-    first, second, other = (
-        conformance.check(adapters.ThreeFaults, seed=seed, examples=15, isolate=False)
-        for seed in (1, 1, 2)
-    )
-    assert first == second
+def test_a_seed_gives_the_same_report_however_slow_the_machine(monkeypatch):
+    class Brief(adapters.ThreeFaults):
+        examples = 8
+
+    first, other = (conformance.check(Brief, seed=seed) for seed in (1, 2))
+    for clock in ("monotonic", "perf_counter", "time"):
+        monkeypatch.setattr(time, clock, itertools.count(step=3600.0).__next__)
+    assert first.findings
+    assert conformance.check(Brief, seed=1) == first
     assert first.operations != other.operations
 
 
@@ -96,6 +101,23 @@ def test_a_findings_script_fails_by_itself(tmp_path):
         text=True,
     )
     assert f"AssertionError: [logits] {finding.message}" in done.stderr
+    assert finding.reproduced
+
+
+@pytest.mark.slow
+def test_a_script_that_does_not_fail_in_a_new_process_is_said_not_to():
+    (finding,) = conformance.check(adapters.WearsOut, max_findings=1).findings
+    assert finding.reproduced is False
+    assert "does NOT fail in a new process" in str(finding)
+
+
+def test_an_operation_that_was_steered_round_is_listed_with_its_counts():
+    report = conformance.check(type("Local", (adapters.CannotBatch,), {}))
+    (line,) = (line for line in report.not_checked if "steered round" in line)
+    assert line.startswith("batch in ")
+    assert f"of 20 examples ({report.operations['batch']['done']} done)" in line
+    assert any("cut short by a finding" in line for line in report.not_checked)
+    assert [finding.reproduced for finding in report.findings] == [None]
 
 
 def test_what_was_not_checked_is_listed():

@@ -98,7 +98,7 @@ def test_a_fault_is_found(owner, name, fault, sign, monkeypatch):
         return fault(right, *args, **kwargs)
 
     monkeypatch.setattr(owner, name, property(wrong) if isinstance(right, property) else wrong)
-    monkeypatch.setattr(conformance.search, "_SHRINK_SECONDS", 0)  # only finding is at stake
+    monkeypatch.setattr(conformance.search, "_SHRINKING", 0)  # only finding is at stake
     if name == "next_checkpoint":  # it matters only where a state's reuse is promised
         setups = [s for s in ExternalCache.setups if "reuse" in s.promises]
         monkeypatch.setattr(
