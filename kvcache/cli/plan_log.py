@@ -107,6 +107,8 @@ def _summary(log: Log, verdict: Verdict, findings: list[str]) -> str:
         shown.append(counted(len(loads), "load"))
     if not any(load.has_size or load.failed for load in loads):
         unknown.append("the cache's size" + f" ({_LOUDER})" * log.is_quiet)
+    if log.ends_in_a_load:
+        unknown.append("that the last load finished")
     if requests:
         total = sum(each.prompt_tokens or each.reused_tokens or 0 for each in requests)
         reused = sum(each.reused_tokens or 0 for each in requests)

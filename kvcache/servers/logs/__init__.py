@@ -35,5 +35,6 @@ def read_log(text: TextIO) -> Log:
             )
     tasks.finish()
     python_server.finish()
+    log.ends_in_a_load = python_server.is_loading
     log.loads.finish()
     return log

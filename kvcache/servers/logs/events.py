@@ -50,8 +50,8 @@ class Events:
         """
         rest, done = "", 0
         while True:
-            block = text.read(_BLOCK)
-            clean = _clean(rest + block)
+            block = text.read(_BLOCK) + text.readline(_LONGEST_EVENT)  # so as to split no colour
+            clean = rest + _clean(block)
             # An event may begin in the end of a block, so that is read again with the next.
             limit = max(len(clean) - _LONGEST_EVENT, 0) if block else len(clean)
             for event, reader, line in sorted(self._find(clean), key=lambda e: e[0].start()):

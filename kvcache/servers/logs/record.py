@@ -58,6 +58,8 @@ class Log:
     """Ollama, vLLM or SGLang, by the latest line that told. Ollama also runs llama.cpp."""
     is_quiet: bool = False
     """Whether it is llama-server's, at a verbosity that leaves the caches out."""
+    ends_in_a_load: bool = False
+    """Whether it shows a load begin, and then stops, as when the server is killed."""
     has_batches: bool = False
     """Whether some of the requests are SGLang's prefill batches, which may hold several or part."""
 

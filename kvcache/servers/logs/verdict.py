@@ -60,6 +60,7 @@ def _judge_partings(verdict: Verdict) -> None:
     Unlike documents after one system message do that too. What marks one conversation is that
     each prompt is a little longer than the last.
     """
+    guesses = []
     for group in _at_one_place(_numbered(verdict, _parts_early)):
         requests = [request for _, request in group]
         place = min(each.parts_at or 0 for each in requests)
@@ -75,10 +76,12 @@ def _judge_partings(verdict: Verdict) -> None:
             verdict.findings.append(f"{fact} while they grow as one conversation does, so {cause}")
             verdict.causes |= {number: f"{fact}, so {cause}" for number, _ in group}
         elif sum(0.9 <= _growth(each) <= 2 for each in requests) >= max(2, 0.75 * len(requests)):
-            verdict.guesses.append(
-                f"{fact}. If they are meant to be the same beyond that, the client changes its "
-                f"prefix. {_KEEP_THE_PREFIX}"
-            )
+            guesses.append((len(group), fact))
+    if guesses:  # a long log has many such places, so only the most frequent is told
+        verdict.guesses.append(
+            f"{max(guesses)[1]}. If they are meant to be the same beyond that, the client changes "
+            f"its prefix. {_KEEP_THE_PREFIX}"
+        )
 
 
 def _is_one_conversation(requests: list[Request]) -> bool:

@@ -40,6 +40,15 @@ def test_ranks_and_kinds_of_pool_add_up_and_a_restart_is_another_load(read):
     assert (second["k"], second["v"], second["total_bytes"]) == (["fp8_e4m3"], [], GIB)
 
 
+def test_a_window_pool_that_is_named_only_afterwards(read):
+    after = "SWAKVPool mem usage: 10.00 GB, swa size: 30000, full size: 40960"
+    (load,) = read(said(POOL.replace("40960", "30000"), POOL, after)).loads
+    assert ([each["kind"] for each in load["pools"]], load["tokens"]) == (
+        ["window", "full"],
+        40_960,
+    )
+
+
 def test_a_failed_start_has_its_cause(read):
     death = (
         "Scheduler hit an exception: Traceback (most recent call last):\n    raise RuntimeError(\n"

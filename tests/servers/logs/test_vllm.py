@@ -66,6 +66,8 @@ def test_a_traceback_that_the_server_survives_is_no_failure(read):
 def test_a_start_that_is_not_over_is_no_verdict(read):
     result = read(engine())
     assert (result.status, "vLLM" in result.error, "llama" in result.error) == (2, True, False)
+    assert "that the last load finished" in read(engine(), SIZES).summary
+    assert "finished" not in read(engine(), SIZES, READY).summary
 
 
 def test_a_crash_while_serving_is_no_failed_load(read):
