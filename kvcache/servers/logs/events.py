@@ -65,7 +65,8 @@ class Events:
             rest, done = clean[kept:], max(done, limit) - kept
 
     def _find(self, text: str) -> Iterator[tuple[Event, object, Line]]:
-        present = {word for word in self._words if word in text}
+        vocabulary = " ".join(set(text.split()))  # a log repeats itself, so this is far shorter
+        present = {word for word in self._words if word in vocabulary}
         for reader, line in self._lines:
             if not present.isdisjoint(line.words):
                 yield from ((event, reader, line) for event in re.finditer(line.pattern, text))

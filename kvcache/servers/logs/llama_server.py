@@ -214,7 +214,7 @@ class Reader:
 
     # A task's prompt
 
-    @line("processing", rf"{_TASK}processing task(?:, is_child = (?P<is_child>\d))?")
+    @line("launch_slot", rf"{_TASK}processing task(?:, is_child = (?P<is_child>\d))?")
     def _launch(self, event: Event) -> None:
         self._task(event, is_new=True).is_child = event["is_child"] == "1"
 
