@@ -11,7 +11,8 @@ from kvcache.servers.client import Client
 from kvcache.servers.connection import Budget, Connection, Unreachable
 from kvcache.servers.discovery import discover
 from kvcache.servers.examination import Examination
-from kvcache.servers.report import Report
+from kvcache.servers.meter import COUNT
+from kvcache.servers.report import Answer, Report, Result
 
 _TIMEOUT = 60
 _COUNTS = {
@@ -19,7 +20,7 @@ _COUNTS = {
     "max_tokens": f"of prompts and answers together (default: {Budget.tokens:,})",
     "max_seconds": f"(default: {Budget.seconds})",
     "timeout": f"seconds to wait beyond a request's expected time (default: {_TIMEOUT})",
-    "prompt_tokens": f"(default: {agenda.PROMPT_TOKENS:,}, or what the server allows)",
+    "prompt_tokens": f"the length to begin at (default: {agenda.PROMPT_TOKENS:,}, or what fits)",
     "answer_tokens": f"of the long answer (default: {agenda.ANSWER_TOKENS:,}, likewise)",
 }
 OPTIONS = "model", *_COUNTS
@@ -52,15 +53,15 @@ def run(arguments: argparse.Namespace) -> int:
         connection.progress = stack.enter_context(output.progress("Requests", budget.requests))
         examination.run(arguments.prompt_tokens, arguments.answer_tokens)
     report, spent = examination.report, connection.spent
-    if not report.probes:
-        raise examination.failure or InvalidInputError(f"no probe ran: {report.not_checked[-2]}")
     if arguments.json:
         output.as_json(dataclasses.asdict(report) | {"spent": dataclasses.asdict(spent)})
     else:
         _show(report, spent)
     if isinstance(examination.failure, Unreachable) and not report.findings:
         raise examination.failure
-    return 1 if report.findings else 0
+    if report.findings:
+        return 1
+    return 0 if all(each.answer is Answer.SOUND for each in report.questions.values()) else 2
 
 
 def _title(report: Report) -> str:
@@ -70,16 +71,14 @@ def _title(report: Report) -> str:
 
 def _show(report: Report, spent: Budget) -> None:
     output.say(
-        f"{_title(report)}: {spent.requests:,} requests, {spent.tokens:,} tokens, "
-        f"{spent.seconds:.0f} s. Reuse was measured by {report.reuse_measured_by or 'nothing'}, "
-        f"and output compared by {report.output_compared_by}."
+        f"{_title(report)} at {report.endpoint}: {spent.requests:,} requests, "
+        f"{spent.tokens:,} tokens, {spent.seconds:.0f} s. "
+        f"Reuse was measured by {report.reuse_measured_by or 'nothing'}, "
+        f"and output compared by {report.output_compared_by or 'nothing'}."
     )
     output.say()
-    rows = (
-        [each.name, each.output or "?", each.prompt_tokens, _or_unknown(each.reused_tokens)]
-        for each in report.probes
-    )
-    output.table(["probe", "warm output", "prompt", "reused"], rows, left=2)
+    rows = (_row(each, report.reuse_measured_by == COUNT) for each in report.probes)
+    output.table(["probe", "warm output", "hits", "prompt", "reused"], rows, left=2)
     for number, finding in enumerate(report.findings, 1):
         output.say()
         output.say(f"Finding {number} ({finding.rule}): {finding.probe}")
@@ -88,11 +87,33 @@ def _show(report: Report, spent: Budget) -> None:
             print(output.plain(f"  cold: {finding.expected!r}\n  warm: {finding.actual!r}"))
         print(output.plain(f"\n# This shows it without kvcache.\n{finding.script}"), end="")
     output.say()
+    for line in report.approximations:
+        output.say(line)
     for line in report.not_checked:
         output.say(f"Not checked: {line}.")
-    count = len(report.findings)
-    output.say(f"{count or 'No'} finding{'s' * (count != 1)}.")
+    if report.approximations or report.not_checked:
+        output.say()
+    for name, question in report.questions.items():
+        advice = f" To settle it, {question.to_settle}." if question.to_settle else ""
+        output.say(f"{name.capitalize()}: {question.answer} ({question.reason}).{advice}")
+    print(_summary(report))
 
 
-def _or_unknown(count: int | None) -> int | str:
-    return "?" if count is None else count
+def _row(result: Result, is_counted: bool) -> list[object]:
+    reused: object = "?" if result.reused_tokens is None else result.reused_tokens
+    if result.reused_tokens is not None and not is_counted:
+        reused = f"about {result.reused_tokens / result.prompt_tokens:.0%}"
+    hits = f"{result.hits} of {result.tries}" if result.tries else "?"
+    return [result.name, result.output or "?", hits, result.prompt_tokens, reused]
+
+
+def _summary(report: Report) -> str:
+    """The last line, which says what was shown."""
+    sentences = []
+    for answer in Answer:
+        if names := [name for name, each in report.questions.items() if each.answer is answer]:
+            label = answer.capitalize() if answer is Answer.UNKNOWN else f"Shown {answer}"
+            sentences.append(f"{label}: {', '.join(names)}.")
+    if count := len(report.findings):
+        sentences.append(f"{count} finding{'s' * (count != 1)}.")
+    return " ".join(sentences)

@@ -1,20 +1,23 @@
 """Tell a wrong warm answer from one that differs by rounding.
 
-Two cold runs agree exactly, while a healthy warm run sums in another order and does not. So repeats
-cannot calibrate the tolerance, and it rests on measurements, which docs/server.md gives.
+A healthy warm run sums in another order than a cold one, and quantised weights magnify that. How
+much is rounding comes from `Controls` alone, never from the runs that are judged.
 """
 
 import enum
 import math
 import statistics
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvcache.servers.dialects import Choice, Reply
 
 _UNLIKELY = -6.0  # a logprob below this is mostly rounding
+_LIKELY = -1.0
 _STRETCH = 8  # the fewest tokens over which gaps are averaged
-_LEAST_GAP, _MOST_GAP = 0.12, 0.25
+_LEAST_GAP, _MOST_GAP = 0.12, 0.5
+_HEADROOM = 2.5  # times the median gap of the controls
 _LEAST_RATE, _MOST_RATE = 0.04, 0.12  # at which rounding changes a greedy token
 _CHANCE = 1e-4
 
@@ -37,17 +40,32 @@ class Difference(NamedTuple):
     parted: bool
 
 
+@dataclass
+class Controls:
+    """Differences between runs that reused nothing, so that a faulty cache cannot touch them."""
+
+    repeated: list[Difference] = field(default_factory=list)
+    """A prompt of one letter, again. They differ if the server never repeats itself."""
+    split: list[Difference] = field(default_factory=list)
+    """The same tokens, once decoded one by one and once prefilled. This is rounding itself."""
+    restarted: list[Difference] = field(default_factory=list)
+    """The same text with one of its first letters changed. This is rounding, and more."""
+
+
 def compare(reference: Reply, warm: Reply, characters_per_token: float) -> Difference:
-    gaps = []
+    gaps, sharpest = [], 0.0
     for one, other in zip(reference.choices, warm.choices, strict=False):
-        if (gap := _gap(one, other)) is not None:
-            gaps.append(gap)
+        if shifts := _shifts(one, other, _UNLIKELY):
+            gaps.append(statistics.fmean(shifts))
+        sharpest = max([sharpest, *_shifts(one, other, _LIKELY)])
         if one.token != other.token:
             break
     # The worst stretch of a long answer is larger by chance, so stretches grow with the answer.
     stretch = max(_STRETCH, len(gaps) // 2)
     starts = range(max(len(gaps) - stretch, 0) + 1) if gaps else ()
     worst = max((statistics.fmean(gaps[at : at + stretch]) for at in starts), default=None)
+    if worst is not None:
+        worst = max(worst, sharpest / _STRETCH)  # one wrong word in a long, right recital
     # An answer that was cut off inside a character ends in a replacement for it.
     texts = [reply.text.rstrip("\ufffd") for reply in (reference, warm)]
     agrees = [one == other for one, other in zip(*texts, strict=False)]
@@ -56,78 +74,87 @@ def compare(reference: Reply, warm: Reply, characters_per_token: float) -> Diffe
     return Difference(reference, warm, worst, same / characters_per_token + parted, parted)
 
 
-def _gap(one: Choice, other: Choice) -> float | None:
+def _shifts(one: Choice, other: Choice, least: float) -> list[float]:
+    """How far the logprob of each token moved, of those that reach `least` in either."""
     gaps = []
     for token in one.logprobs.keys() | other.logprobs.keys():
         known = [each.logprobs[token] for each in (one, other) if token in each.logprobs]
-        if max(known) < _UNLIKELY:
+        if max(known) < least:
             continue
         if len(known) == 2:
             gaps.append(abs(known[0] - known[1]))
         elif listed := (other if token in one.logprobs else one).logprobs:
             gaps.append(max(known[0] - min(listed.values()), 0))  # it is below all those listed
-    return statistics.fmean(gaps) if gaps else None
+    return gaps
 
 
 class ByLogprobs:
-    """Wrong is a gap beyond the `tolerance` in most of several trials."""
+    """Wrong is a gap beyond the `limit` in three trials. Up to `ordinary`, it is rounding."""
 
-    most_trials = 5
+    method, most_trials = "logprobs", 8
 
-    def __init__(self, controls: Sequence[Difference], probes: Sequence[Difference]) -> None:
-        """A quantised cache rounds coarsely in every probe, which raises the tolerance.
-
-        A usual gap above `_MOST_GAP` is no rounding, but a fault that shows in most probes.
-        """
-        self.usual, noise = _median_gap(probes), _median_gap(controls)
-        most = _MOST_GAP if self.usual > _MOST_GAP else max(_MOST_GAP, 2 * self.usual)
-        self.tolerance = max(min(3 * self.usual, most), _LEAST_GAP, 3 * noise)
-        self.doubt = None
-        if max(self.usual, noise) > _LEAST_GAP / 2:
-            self.doubt = (
-                f"small faults in warm output: logprobs usually differ by "
-                f"{max(self.usual, noise):.2f} here, as they do with a 4-bit cache or a server "
-                f"that is not repeatable, so only a gap above {self.tolerance:.2f} counts"
-            )
+    def __init__(self, controls: Controls) -> None:
+        least = max(_LEAST_GAP, 3 * median_gap(controls.repeated))
+        bound = median_gap(controls.restarted)
+        if controls.split:
+            rounding = min(median_gap(controls.split), bound)
+            self.ordinary = self.limit = max(least, _HEADROOM * rounding)
+        else:  # all that we have is a bound, which is far too high if the first letters matter
+            self.limit = max(least, min(_HEADROOM * bound, _MOST_GAP))
+            self.ordinary = max(least, self.limit / 2)
 
     def badness(self, difference: Difference) -> float:
         return difference.gap or 0
 
     def verdict(self, trials: Sequence[Difference]) -> Verdict:
-        beyond = sum(self.badness(each) > self.tolerance for each in trials)
-        if beyond >= 3:
+        gaps = list(map(self.badness, trials))
+        if sum(gap > self.limit for gap in gaps) >= 3:
             return Verdict.WRONG
-        return Verdict.SAME if not beyond or len(trials) - beyond >= 3 else Verdict.UNSURE
+        # Rounding passes its usual size now and then, but not by far.
+        is_rare = 4 * sum(gap > self.ordinary for gap in gaps) <= len(gaps)
+        return Verdict.SAME if is_rare and max(gaps) < 3 * self.limit else Verdict.UNSURE
+
+    def can_tell(self, planted: Sequence[Difference], warm: Sequence[Difference]) -> bool:
+        """Whether each planted fault stands out from the warm runs."""
+        enough = min(3 * max(map(self.badness, warm)) + 1e-3, self.ordinary)
+        is_apart = median_gap(planted) > 2 * median_gap(warm)
+        return is_apart and min(map(self.badness, planted)) > enough
 
     def evidence(self, trials: Sequence[Difference]) -> str:
+        beyond = [each for each in trials if self.badness(each) > self.limit]
         return (
-            f"In {len(trials)} trials its logprobs were typically {_median_gap(trials):.2f} from "
-            f"the cold ones, where rounding explains up to {self.tolerance:.2f}."
+            f"In {len(beyond)} of {len(trials)} trials its logprobs were about "
+            f"{median_gap(beyond):.2f} from the cold ones, where rounding explains up to "
+            f"{self.limit:.2f}."
         )
 
 
 class ByText:
     """Rounding changes a token now and then. Wrong is answers that part far sooner than that."""
 
-    most_trials = 12
+    method, most_trials = "text", 12
 
-    def __init__(self, controls: Sequence[Difference], probes: Sequence[Difference]) -> None:
-        self._rate = max(min(2 * _rate(probes), _MOST_RATE), _LEAST_RATE, 2 * _rate(controls))
-        self.doubt = "small faults in warm output: the server gives no logprobs, only text"
-        if self._rate > 2 * _MOST_RATE:
-            self.doubt = "warm output: the server gives no logprobs, and its answers do not repeat"
+    def __init__(self, controls: Controls) -> None:
+        least, bound = max(_LEAST_RATE, 2 * _rate(controls.repeated)), _rate(controls.restarted)
+        if controls.split:
+            self._ordinary = self._limit = max(least, 2 * min(_rate(controls.split), bound))
+        else:
+            self._ordinary, self._limit = least, max(least, min(2 * bound, _MOST_RATE))
 
     def badness(self, difference: Difference) -> float:
         return 1 / difference.tokens if difference.parted else 0
 
     def verdict(self, trials: Sequence[Difference]) -> Verdict:
-        parted = sum(each.parted for each in trials)
-        expected = self._rate * sum(each.tokens for each in trials)
-        if _poisson_tail(parted, expected) < _CHANCE:
+        parted, tokens = sum(each.parted for each in trials), sum(each.tokens for each in trials)
+        if _poisson_tail(parted, self._limit * tokens) < _CHANCE:
             return Verdict.WRONG
         # One long agreement clears nothing, since a small fault may change no word.
-        is_ordinary = len(trials) >= 3 and parted <= 1.5 * expected
+        is_ordinary = len(trials) >= 3 and parted <= 1.5 * self._ordinary * tokens
         return Verdict.SAME if not parted or is_ordinary else Verdict.UNSURE
+
+    def can_tell(self, planted: Sequence[Difference], warm: Sequence[Difference]) -> bool:
+        """Whether each planted fault changed the text, and far sooner than warm runs do."""
+        return all(each.parted for each in planted) and _rate(planted) > 5 * _rate(warm)
 
     def evidence(self, trials: Sequence[Difference]) -> str:
         places = [each.tokens for each in trials if each.parted]
@@ -137,7 +164,7 @@ class ByText:
         )
 
 
-def _median_gap(differences: Sequence[Difference]) -> float:
+def median_gap(differences: Sequence[Difference]) -> float:
     return statistics.median([each.gap for each in differences if each.gap is not None] or [0])
 
 

@@ -1,12 +1,14 @@
 """JSON over HTTP to one host, within a budget. No error that leaves here has the API key in it."""
 
+import email.utils
 import json
 import os
+import re
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvcache._util import network
 from kvcache._util.extras import require
@@ -14,7 +16,8 @@ from kvcache.errors import InvalidInputError, KVCacheError, shortened
 from kvcache.servers.keys import OPENAI_KEY, OWN_KEY, may_have_openai_key
 
 _LARGEST_REPLY = 32 << 20
-_ATTEMPTS = 3  # for a server that is busy, or that redirects
+_ATTEMPTS = 3  # for a server that redirects, or that wants the other key
+_MOST_WAITS = 6  # for a server that is busy. Without Retry-After they add up to a minute
 
 
 class Unreachable(KVCacheError):
@@ -28,6 +31,11 @@ class BadReply(KVCacheError):
         super().__init__(message)
         self.status = status
 
+    @property
+    def is_passing(self) -> bool:
+        """Whether it is about the server's state, and so says nothing about the request."""
+        return self.status in (429, 502, 503, 504)
+
 
 class OverBudget(KVCacheError):
     pass
@@ -36,13 +44,19 @@ class OverBudget(KVCacheError):
 @dataclass
 class Budget:
     requests: int = 300
-    tokens: int = 200_000
+    tokens: int = 1_000_000
     """Those of prompts and answers together."""
     seconds: float = 300
 
 
+class Timed(NamedTuple):
+    found: Any
+    seconds: float
+    """Of the exchange that succeeded, without any wait for a busy server."""
+
+
 class Connection:
-    """Owns the HTTP client, and counts what has been `spent`."""
+    """Owns the HTTP client, and the clock, and counts what has been `spent`."""
 
     def __init__(self, url: str, budget: Budget, timeout: float) -> None:
         self._httpx = httpx = require("httpx", "server")
@@ -65,13 +79,20 @@ class Connection:
     def get(self, path: str) -> Any:
         """What is there, or None. A server that lists nothing may still answer."""
         try:
-            return self._request(path, None, min(self._timeout, 15))
+            return self._request(path, None, min(self._timeout, 15))[0]
         except BadReply:
             return None
 
-    def post(self, path: str, body: dict[str, Any], tokens: int, seconds: float) -> Any:
+    def post(self, path: str, body: dict[str, Any], tokens: int, seconds: float) -> Timed:
         """The request is about `tokens` long with its answer, and should take about `seconds`."""
         return self._request(path, body, self._timeout + 3 * seconds, tokens)
+
+    def shortage(self, requests: int, tokens: int, seconds: float) -> str | None:
+        """The option whose budget does not have this much left, if there is one."""
+        for name, more in (("requests", requests), ("tokens", tokens), ("seconds", seconds)):
+            if getattr(self.spent, name) + more > getattr(self.budget, name):
+                return name
+        return None
 
     def redact(self, text: str) -> str:
         return text.replace(self._key, "[the key]") if self._key else text
@@ -80,12 +101,24 @@ class Connection:
         """The server's words, to be shown to the user."""
         return shortened(" ".join(self.redact(str(text)).split()))
 
-    def _request(self, path: str, body: object, timeout: float, tokens: int = 0) -> Any:
-        url = self._httpx.URL(self.origin + path)
-        for attempts_left in reversed(range(_ATTEMPTS)):
-            left = self._spend(tokens)
+    def _request(self, path: str, body: object, timeout: float, tokens: int = 0) -> Timed:
+        url, attempts, waits = self._httpx.URL(self.origin + path), 0, 0
+        while attempts < _ATTEMPTS:
+            left, started = self._spend(0 if waits else tokens), time.monotonic()
             response, data = self._exchange(url, body, timeout, left)
-            status = response.status_code
+            status, seconds = response.status_code, time.monotonic() - started
+            asked = _retry_after(response.headers.get("retry-after", ""))
+            if status in (429, 503) and waits < (_MOST_WAITS if status == 429 or asked else 2):
+                wait = 2**waits if asked is None else asked
+                if wait > left - seconds:
+                    raise OverBudget(
+                        f"the server is busy (status {status}), and a wait of {wait:,.0f} s does "
+                        f"not fit in the budget of --max-seconds {self.budget.seconds:,.0f}"
+                    )
+                time.sleep(wait)
+                waits += 1
+                continue
+            attempts += 1
             if response.next_request:
                 url = self._redirected(url, response.next_request.url)
             elif status in (401, 403):
@@ -94,27 +127,23 @@ class Connection:
                 if status == 401 or body is not None:
                     raise Unreachable(self._key_advice(status))
                 break
-            elif status in (429, 503) and attempts_left:
-                wait = response.headers.get("retry-after", "")
-                time.sleep(min(int(wait) if wait.isdecimal() and len(wait) < 9 else 1, 10, left))
             else:
                 break
-        return self._parsed(path, status, data)
+        return Timed(self._parsed(path, status, data), seconds)
 
     def _spend(self, tokens: int) -> float:
         """Returns the seconds that are left."""
         with self._lock:
-            spent, budget = self.spent, self.budget
+            spent = self.spent
             spent.seconds = time.monotonic() - self._started
-            for name, more in (("requests", 1), ("tokens", tokens), ("seconds", 0)):
-                if getattr(spent, name) + more > getattr(budget, name):
-                    raise self._over_budget(name)
+            if name := self.shortage(1, tokens, 0):
+                raise self._over_budget(name)
             spent.requests, spent.tokens = spent.requests + 1, spent.tokens + tokens
             self.progress(spent.requests)
-            return budget.seconds - spent.seconds
+            return self.budget.seconds - spent.seconds
 
     def _over_budget(self, name: str) -> OverBudget:
-        return OverBudget(f"the budget of --max-{name} {getattr(self.budget, name):,g} ran out")
+        return OverBudget(f"the budget of --max-{name} {getattr(self.budget, name):,.0f} ran out")
 
     def _exchange(self, url: Any, body: object, timeout: float, left: float) -> tuple[Any, bytes]:
         httpx, method, data = self._httpx, "GET" if body is None else "POST", bytearray()
@@ -180,6 +209,16 @@ class Connection:
         if self._key:
             return f"{self.origin} refuses the API key in {self.key_variable} (status {status})"
         return f"{self.origin} wants an API key (status {status}); put it in {OWN_KEY}"
+
+
+def _retry_after(header: str) -> float | None:
+    """The seconds that a Retry-After asks for. It holds a number or a date."""
+    if re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", header):
+        return max(float(header), 0.1)
+    try:
+        return max(email.utils.parsedate_to_datetime(header).timestamp() - time.time(), 1)
+    except (ValueError, OverflowError):
+        return None
 
 
 def _client_for(httpx: Any, scheme: str, is_loopback: bool) -> Any:

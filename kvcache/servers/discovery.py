@@ -1,61 +1,83 @@
 """Work out which server is at a URL, which model to ask for, and which fields it takes."""
 
-import contextlib
-import copy
+import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvcache.errors import InvalidInputError
 from kvcache.servers import dialects
 from kvcache.servers.connection import BadReply, Connection
+from kvcache.servers.dialects import Dialect, Fields, Reply
 
 LLAMA_SERVER, OLLAMA, OTHER = "llama-server", "Ollama", "OpenAI-compatible"
+PARTS = {"system": "a system message", "tool": "tools", "thought": "a thinking turn"}
 _ENDPOINT = re.compile(r"/(chat/completions|completions?|models|api(/\w+)?)$")
+
+
+@dataclass
+class Endpoint:
+    dialect: Dialect
+    path: str
+    length: str
+    fields: Fields
+    """What every request has."""
+    cold_fields: Fields = field(default_factory=dict)
+    parts: dict[str, int] = field(default_factory=dict)
+    """Those of `PARTS` that it takes, each with the tokens that the template adds for it."""
+
+    def form(self, more: Fields | None = None) -> Fields:
+        """What `build_body` needs to know."""
+        return {
+            "fields": self.fields | (more or {}),
+            "length": self.length,
+            "is_chat": self.dialect.is_chat,
+            "thought": self.dialect.thought,
+        }
 
 
 @dataclass
 class Server:
     name: str
     version: str
-    dialect: dialects.Dialect
-    base: str
-    models: list[str]
-    fields: dict[str, Any] = field(default_factory=dict)
-    """What every request has."""
-    cold_fields: dict[str, Any] = field(default_factory=dict)
+    main: Endpoint
+    """The one that is judged: chat, if the server has it."""
+    raw: Endpoint | None
+    """Completions with no template. It may be `main`."""
 
-    @property
-    def path(self) -> str:
-        return self.base + self.dialect.path
+
+class _Candidate(NamedTuple):
+    name: str
+    version: str
+    models: list[str]
+    routes: list[tuple[Dialect, str]]
+    """Each dialect with its base path, chat first."""
 
 
 def discover(connection: Connection, model: str | None) -> Server:
     failures = []
-    for server in _candidates(connection):
-        server.fields = copy.deepcopy(server.dialect.plain)
-        if chosen := model or _only_model(connection, server):
-            server.fields["model"] = chosen
-        try:
-            _ask(connection, server, {})
-        except BadReply as failure:
-            failures.append(
-                (failure.status in (404, 405) and "model" not in str(failure), str(failure))
-            )
-            if model and server.models and model not in server.models:
-                failures[-1] = failures[-1][0], f"{failure}. {_listed(connection, server)}"
-            continue
-        for extra in server.dialect.extras:
-            server.fields |= _if_taken(connection, server, extra)
-        for name, value in server.dialect.cold.items():
-            server.cold_fields |= _if_taken(connection, server, {name: value})
-        return server
+    for candidate in _candidates(connection):
+        chosen, endpoints = model or _only_model(connection, candidate), []
+        for dialect, base in candidate.routes:
+            try:
+                endpoints.append(_negotiate(connection, dialect, base, chosen))
+            except BadReply as failure:
+                if failure.is_passing and (endpoints or dialect.is_chat):
+                    raise  # rather than judge another endpoint than the one that people use
+                cause = str(failure)
+                is_absent = failure.status in (404, 405) and "model" not in cause
+                if model and candidate.models and model not in candidate.models:
+                    cause += f". {_listed(connection, candidate)}"
+                failures.append((is_absent, cause))
+        if endpoints:
+            raw = None if endpoints[-1].dialect.is_chat else endpoints[-1]
+            return Server(candidate.name, candidate.version, endpoints[0], raw)
     _, cause = min(failures, key=lambda failure: failure[0])
     raise InvalidInputError(f"{connection.origin} gives no completion: {cause}")
 
 
-def _candidates(connection: Connection) -> Iterator[Server]:
+def _candidates(connection: Connection) -> Iterator[_Candidate]:
     """A server's own API comes first, since it tells the most."""
     path = connection.path.rstrip("/")
     base = _ENDPOINT.sub("", path)
@@ -63,19 +85,77 @@ def _candidates(connection: Connection) -> Iterator[Server]:
     props, name, version = _field(connection.get(f"{root}/props"), dict), OTHER, ""
     if "default_generation_settings" in props or props.get("role") == "router":
         name, version = LLAMA_SERVER, _field(props.get("build_info"), str)
-        yield Server(name, version, dialects.LlamaServer(), root, _models(connection, f"{root}/v1"))
+        routes = [(dialects.CHAT, f"{root}/v1"), (dialects.LLAMA_SERVER_RAW, root)]
+        yield _Candidate(name, version, _models(connection, f"{root}/v1"), routes)
     elif found := _field(connection.get(f"{root}/api/version"), dict).get("version"):
         tags = _field(connection.get(f"{root}/api/tags"), dict).get("models")
         if isinstance(tags, list):
             name, version = OLLAMA, _field(found, str)
-            yield Server(name, version, dialects.Ollama(), root, _names(tags, "name"))
-    kinds = [dialects.Completions(), dialects.Chat()][:: -1 if "/chat/" in path else 1]
+            routes = [(dialects.OLLAMA_CHAT, root), (dialects.OLLAMA_RAW, root)]
+            yield _Candidate(name, version, _names(tags, "name"), routes)
     guesses = [] if re.search(r"/v\d+$", base) else [f"{base}/v1", f"{base}/v3"]
     if path.endswith("/api"):
         guesses += [path, f"{path}/v1"]
     for each in [*guesses[:1], base, *guesses[1:]]:
-        models = _models(connection, each)
-        yield from (Server(name, version, dialect, each, models) for dialect in kinds)
+        routes = [(dialects.CHAT, each), (dialects.COMPLETIONS, each)]
+        yield _Candidate(name, version, _models(connection, each), routes)
+
+
+def _negotiate(connection: Connection, dialect: Dialect, base: str, model: str | None) -> Endpoint:
+    """Find the plainest request that works, and then add each helpful field that is taken."""
+    named, refusals = {"model": model} if model else {}, []
+    for sampling, length in itertools.product(dialect.sampling, dialect.lengths):
+        endpoint = Endpoint(dialect, base + dialect.path, length, named | sampling)
+        try:
+            plain = _ask(connection, endpoint, {})
+            break
+        except BadReply as refusal:
+            if refusal.status not in (400, 422):
+                raise
+            refusals.append(refusal)
+    else:
+        raise refusals[0]
+    for fields in dialect.logprobs:
+        reply = _if_taken(connection, endpoint, fields)
+        if reply and any(each.logprobs for each in reply.choices):
+            endpoint.fields |= fields
+            break
+    for fields in dialect.extras:
+        endpoint.fields |= fields if _if_taken(connection, endpoint, fields) else {}
+    for fields in dialect.cold:
+        endpoint.cold_fields |= fields if _if_taken(connection, endpoint, fields) else {}
+    for part in PARTS if dialect.is_chat else ():
+        parts = dict.fromkeys([*endpoint.parts, part], "Help")
+        if reply := _if_taken(connection, endpoint, {}, ["Hello", "Hi", "Hello"], **parts):
+            added = (reply.prompt_tokens or 0) - (plain.prompt_tokens or 0)
+            endpoint.parts[part], plain = max(added, 0), reply
+    return endpoint
+
+
+def _if_taken(
+    connection: Connection,
+    endpoint: Endpoint,
+    fields: Fields,
+    turns: Sequence[str] = ("Hello",),
+    **parts: str,
+) -> Reply | None:
+    try:
+        return _ask(connection, endpoint, fields, turns, **parts)
+    except BadReply as refusal:
+        if refusal.is_passing:
+            raise
+        return None
+
+
+def _ask(
+    connection: Connection,
+    endpoint: Endpoint,
+    fields: Fields,
+    turns: Sequence[str] = ("Hello",),
+    **parts: str,
+) -> Reply:
+    body = dialects.build_body(endpoint.form(fields), turns, 4, **parts)
+    return endpoint.dialect.reply(connection.post(endpoint.path, body, tokens=32, seconds=0).found)
 
 
 def _models(connection: Connection, base: str) -> list[str]:
@@ -91,7 +171,7 @@ def _field(value: Any, kind: type) -> Any:
     return value if isinstance(value, kind) else kind()
 
 
-def _only_model(connection: Connection, server: Server) -> str | None:
+def _only_model(connection: Connection, server: _Candidate) -> str | None:
     if len(server.models) > 1:
         raise InvalidInputError(f"choose a model with --model. {_listed(connection, server)}")
     if server.name == OLLAMA and not server.models:
@@ -99,18 +179,6 @@ def _only_model(connection: Connection, server: Server) -> str | None:
     return server.models[0] if server.models else None
 
 
-def _listed(connection: Connection, server: Server) -> str:
+def _listed(connection: Connection, server: _Candidate) -> str:
     more = " and more" * (len(server.models) > 20)
     return f"The server has {connection.safe(', '.join(server.models[:20]))}{more}"
-
-
-def _if_taken(connection: Connection, server: Server, fields: dict[str, Any]) -> dict[str, Any]:
-    with contextlib.suppress(BadReply):
-        _ask(connection, server, fields)
-        return fields
-    return {}
-
-
-def _ask(connection: Connection, server: Server, fields: dict[str, Any]) -> None:
-    body = server.dialect.body(server.fields | fields, ["Hello"], 1)
-    server.dialect.reply(connection.post(server.path, body, tokens=8, seconds=0))

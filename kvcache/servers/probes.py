@@ -1,10 +1,10 @@
-"""The probes. Each sends a few requests, and returns pairs of a reference and a warm reply.
+"""The probes. Each sends a few requests, and returns pairs of a cold and a warm reply.
 
 A finding's script is made of these same functions, so they use nothing but their arguments:
 
-- `text(n)` gives about `n` tokens that no server has seen.
+- `text(n)` gives about `n` tokens that no server has seen, so a prompt's first run is cold.
 - `ask(*turns)` sends a prompt and gives a short answer, or one of `tokens` tokens. With `cold` it
-  asks the server to ignore its cache.
+  has the server ignore its cache, and gives None if the server cannot.
 
 The reuse that is measured is that of the first pair's warm reply.
 """
@@ -20,18 +20,43 @@ def resend(ask, text, size, answer):
     return [(first, ask(prompt))]
 
 
-def next_turn(ask, text, size, answer):
-    prompt, question = text(size), text(16)
-    said = ask(prompt, tokens=answer).text
-    warm = ask(prompt, said, question)
-    return [(ask(prompt, said, question, cold=True), warm)]
+def resend_often(ask, text, size, times):
+    prompt = text(size)
+    first, *_ = [ask(prompt) for _ in range(times)]
+    return [(first, ask(prompt))]
+
+
+def next_turn(ask, text, size, answer, parts):
+    parts = {name: text(size // 50) for name in parts}
+    turns = [text(0), text(0)] * ("thought" in parts) + [text(size)]
+    turns += [ask(*turns, tokens=answer, **parts).text or "Yes.", " " + text(12)]
+    warm = ask(*turns, **parts)
+    return [(ask(*turns, cold=True, **parts), warm)]
+
+
+def shuffle(ask, text, size):
+    turns = text.task("Shuffle", size)
+    first = ask(*turns)
+    return [(first, ask(*turns))]
+
+
+def recital(ask, text, size, answer):
+    turns = text.task("Repeat", size)
+    first = ask(*turns, tokens=answer)
+    return [(first, ask(*turns, tokens=answer))]
 
 
 def parting(ask, text, size, ending):
-    shared, old, new = text(size), text(ending), text(ending)
+    shared, old, new = text(size) + " ", text(ending), text(ending)
     first, warm = ask(shared + old), ask(shared + new)
     again = ask(shared + old)
     return [(ask(shared + new, cold=True), warm), (first, again)]
+
+
+def lost_middle(ask, text, size):
+    start, middle, end = text(size // 8), text(size // 8), text(size * 3 // 4)
+    ask(f"{start} {middle} {end}")
+    return [(None, ask(f"{start} {end}"))]
 
 
 def return_after_another(ask, text, size):
@@ -39,6 +64,14 @@ def return_after_another(ask, text, size):
     first = ask(prompt)
     ask(other)
     return [(first, ask(prompt))]
+
+
+def pushed_out(ask, text, size, others):
+    timed, *prompts = [text(size) for _ in range(4)]
+    firsts = [ask(timed, tokens=1), *map(ask, prompts)]
+    for _ in range(others):
+        ask(text(size), tokens=1)
+    return list(zip(firsts, [ask(timed, tokens=1), *map(ask, prompts)], strict=True))
 
 
 def repeats(ask, text, size, answer):

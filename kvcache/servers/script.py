@@ -1,49 +1,51 @@
 """A finding's script: its probe, with nothing but Python's standard library around it."""
 
 import inspect
+from typing import Any
 
 from kvcache.servers.agenda import Probe
-from kvcache.servers.client import SHORT_ANSWER, WORDS, Client
+from kvcache.servers.client import SHORT_ANSWER, Client
+from kvcache.servers.dialects import answer_text, build_body
 from kvcache.servers.keys import OPENAI_KEY, OWN_KEY, may_have_openai_key
+from kvcache.servers.words import WORDS, Writer
 
 _FRAME = """\
-import json, os, random, secrets, time, types, urllib.request
+import json, os, random, secrets, string, time, types, urllib.request
 {imports}
 URL = {url!r}
-WORDS = {words!r}.split()
+FORM = {form!r}
+WORDS = {words!r}
 OPENER = urllib.request.build_opener({handlers})
 {key}
 
 
-def text(tokens):
-    words = " ".join([secrets.token_hex(3), *random.choices(WORDS, k=4 * tokens)])
-    return words[: max(round((tokens - {overhead:.1f}) * {characters:.3f}), 6)]
+{sources}
 
-
-def ask(*turns, tokens={tokens}, cold=False):
-    body = {fields!r}
+def ask(*turns, tokens={tokens}, cold=False, **parts):
+    body = build_body(FORM, turns, tokens, **parts)
     if cold:
-        ask(text(1), tokens=1)
-        body.update({cold})
-    {request}
+        {cold}
     request = urllib.request.Request(URL, json.dumps(body).encode())
     request.add_header("Content-Type", "application/json")
     if KEY:
         request.add_unredirected_header("Authorization", "Bearer " + KEY.strip())
     start = time.time()
     r = json.load(OPENER.open(request))
-    return types.SimpleNamespace(text={text}, seconds=time.time() - start, json=r)
+    return types.SimpleNamespace(text=answer_text(r), seconds=time.time() - start, json=r)
 
 
-{probe}
-
+text = Writer(None, {characters:.3f})
 {ending}
 """
 _REUSE = """\
-cold, warm = ask(text({size})), {call}[0][1]
-for name, reply in ("a new prompt", cold), ("the cached one", warm):
+def show(name, reply):
     said = [reply.json.get(key) for key in ("usage", "timings", "prompt_eval_duration")]
-    print(f"{{name}}: {{reply.seconds:.3f}} s; the server says", *filter(None, said))"""
+    print(f"{{name}}: {{reply.seconds:.3f}} s; the server says", *filter(None, said))
+
+
+show("a new prompt", ask(text({size})))
+for _ in range({tries}):
+    show("a cached one", {call}[0][1])"""
 _LOGITS = """\
 def logprobs(found):
     if isinstance(found, dict):
@@ -52,36 +54,41 @@ def logprobs(found):
     return [n for each in found for n in logprobs(each)] if isinstance(found, list) else []
 
 
-for _ in range(3):
-    for pair in {call}:
+for _ in range({tries}):
+    for pair in filter(all, {call}):
+        same = len(os.path.commonprefix([reply.text for reply in pair]))
+        start = max(same - 20, 0) if same < min(len(reply.text) for reply in pair) else 0
         for name, reply in zip(("cold", "warm"), pair):
-            print(name, repr(reply.text[:40]), *(f"{{n:.2f}}" for n in logprobs(reply.json)[:6]))"""
+            first = (f"{{n:.2f}}" for n in logprobs(reply.json)[:6])
+            print(name, repr(reply.text[start : start + 50]), *first)"""
 
 
-def write_script(client: Client, probe: Probe, rule: str) -> str:
+def write_script(client: Client, probe: Probe, rule: str, can_run_cold: bool) -> str:
     server, connection = client.server, client.connection
-    call = f"{probe.function.__name__}(ask, text, {', '.join(map(str, probe.arguments))})"
-    source = inspect.getsource(probe.function)
-    cold = (
+    endpoint = (probe.is_raw and server.raw) or server.main
+    call = f"{probe.function.__name__}(ask, text, {', '.join(map(repr, probe.arguments))})"
+    copied: list[Any] = [Writer, build_body, answer_text, probe.function]
+    sources = "\n\n".join(map(inspect.getsource, copied))
+    fields = ", ".join(
         f"{name}={'secrets.token_hex()' if isinstance(value, str) else value}"
-        for name, value in server.cold_fields.items()
+        for name, value in endpoint.cold_fields.items()
     )
-    return _FRAME.format(
-        imports="from concurrent.futures import ThreadPoolExecutor\n" * ("ThreadPool" in source),
-        url=connection.origin + server.path,
+    cold = "ask(text(0), tokens=1)\n        " * client.displaces + f"body.update({fields})"
+    ending, tries = (_REUSE, 5) if rule == "reuse" else (_LOGITS, 3)
+    script = _FRAME.format(
+        imports="from concurrent.futures import ThreadPoolExecutor\n" * ("ThreadPool" in sources),
+        url=connection.origin + endpoint.path,
+        form=endpoint.form(),
+        words=WORDS,
         handlers="urllib.request.ProxyHandler({})" * connection.is_loopback,
         key=_key_source(connection.key_variable),
-        words=" ".join(WORDS.split()[:12]),
-        overhead=client.overhead,
-        characters=client.characters_per_token,
+        sources=sources,
         tokens=1 if rule == "reuse" else SHORT_ANSWER,
-        fields=server.fields,
-        cold=", ".join(cold),
-        request=server.dialect.script_request,
-        text=server.dialect.script_text,
-        probe=source,
-        ending=(_REUSE if rule == "reuse" else _LOGITS).format(call=call, size=probe.size),
+        cold=cold if can_run_cold and rule == "logits" else "return None",
+        characters=client.text.characters_per_token,
+        ending=ending.format(call=call, size=probe.arguments[0], tries=tries),
     )
+    return connection.redact(script)
 
 
 def _key_source(variable: str | None) -> str:

@@ -58,7 +58,7 @@ def test_a_script_gives_openais_key_to_no_other_server_proxy_or_redirect(cli, mo
     with serving(toy := Toy("window", key="s3cret")) as url, serving(other := Toy()) as elsewhere:
         monkeypatch.setenv("OPENAI_BASE_URL", url)
         monkeypatch.setenv("http_proxy", elsewhere)
-        report = json.loads(cli("check", url, "--json", "--prompt-tokens=600")[1])
+        report = json.loads(cli("check", url, "--json")[1])
         script = report["findings"][0]["script"]
         assert (run(), other.keys) == ("", [])
 

@@ -1,33 +1,42 @@
-"""A small OpenAI-compatible server on loopback, with a toy recurrent model and planted faults.
-
-A token is a character. The state after a token is a checksum of all the tokens so far, and the
-logits follow from it, so a wrong state shows as it would in a hybrid model.
-"""
+"""A small OpenAI-compatible server on loopback, with a toy model, a cache and planted faults."""
 
 import contextlib
 import json
-import string
+import random
 import threading
 import time
-import zlib
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import numpy as np
-
-LETTERS = string.ascii_lowercase
-LOGITS = np.random.default_rng(0).normal(0, 2, (4099, len(LETTERS)))
-INTERVAL = 128  # of the checkpoints in the hybrid fault
+from tests.servers import toy_model
+from tests.servers.toy_cache import ToyCache
 
 
 @dataclass
 class Toy:
     fault: str | None = None
+    """One of `ToyCache`'s, or "batch leak"."""
     logprobs: bool = True
-    count: str | None = "true"  # or "zero", "all", None
+    count: str | None = "true"  # or "zero", "all", "if any", None
     noise: float = 0.0
-    """Added to the logits of each warm request, as another order of summing would."""
+    """What another order of summing does to the logits."""
+    is_smooth: bool = False
+    """Whether a small change to a prompt moves the logits a little, as in a transformer."""
+    samples: bool = False
+    template: str = "appends"  # or "moves the system text", "tells the time"
+    block: int = 1
+    has_drafter: bool = False
+    least_cached: int = 0
+    takes_salt: bool = True
+    replicas: int = 1
+    is_round_robin: bool = False
+    raw_bypasses_cache: bool = False
+    refuses: object = None
+    """Given a request's path and body, it says whether that gets status 400."""
+    requests_a_minute: int | None = None
     seconds_a_token: float = 0.0
+    seconds_a_request: tuple = (0.0, 0.0)  # the least and the most
+    clock: object = time
     context: int = 8192
     cuts_in_silence: bool = False
     base: str = "/v1"
@@ -36,76 +45,87 @@ class Toy:
     key: str | None = None
     intercept: object = None
     """Given a POST's number, it may give a (status, headers, bytes) to answer with."""
+    seed: int = 0
 
     def __post_init__(self):
         self.keys = []  # the Authorization header of each request
-        self.requests, self._kept, self._running = [], [], []
-        self._rng = np.random.default_rng(1)
-
-    def complete(self, prompt, length, salt):
-        reused, states = self._lookup(prompt, salt)
-        time.sleep((len(prompt) - reused) * self.seconds_a_token)
-        for token in prompt[reused:]:
-            states.append(zlib.crc32(token.encode(), states[-1]))
-        if self.fault == "batch leak":
-            self._running.append(prompt)
-            time.sleep(0.02 * (reused > 100))
-            states[-1] += len(self._running) > 1
-            time.sleep(0.005)
-            self._running.remove(prompt)
-        text, rows = prompt, []
-        for _ in range(length):
-            logits = LOGITS[states[-1] % len(LOGITS)]
-            if self.noise and reused:
-                logits = logits + self._rng.normal(0, self.noise, len(LETTERS))
-            if self.fault == "slightly wrong rows" and reused > 16:
-                logits = logits + 0.3 * LOGITS[(states[-1] + 1) % len(LOGITS)]
-            rows.append(logits - np.logaddexp.reduce(logits))
-            text += LETTERS[logits.argmax()]
-            states.append(zlib.crc32(text[-1].encode(), states[-1]))
-        self._kept = [*self._kept[-7:], (salt, text, states)]
-        return text[len(prompt) :], rows, reused
-
-    def _lookup(self, prompt, salt):
-        best = 0, [0]
-        for own_salt, text, states in self._kept:
-            shared = np.frombuffer(text.encode()[: len(prompt) - 1], np.uint8)
-            differs = shared != np.frombuffer(prompt.encode(), np.uint8)[: len(shared)]
-            match = int(differs.argmax()) if differs.any() else len(shared)
-            if self.fault == "no cache" or own_salt != salt:
-                match = 0
-            if self.fault == "window" and len(text) - match > 512:
-                match = 0
-            found = states[: match + 1]
-            # The checkpoint of a block that was completed by the answer is taken for the prompt's.
-            block_end = -(-match // INTERVAL) * INTERVAL
-            if self.fault == "hybrid" and 16 < match == len(prompt) - 1 and block_end < len(states):
-                found[-1] = states[block_end]
-            if self.fault == "stale state" and 64 < match < len(prompt) - 1 and match < len(text):
-                found[-1] = states[-1]
-            best = max(best, (match, found), key=lambda each: each[0]) if match >= best[0] else best
-        return best
+        self.requests, self.too_soon, self._served, self._last = [], 0, [], None
+        self._random, self._overlap = random.Random(self.seed), threading.Barrier(2)
+        settings = self.fault, self.block, self.has_drafter, self.least_cached
+        self._caches = [ToyCache(*settings) for _ in range(self.replicas)]
 
     def answer(self, path, body):
-        is_chat = "chat" in path
+        is_chat, length = "chat" in path, body.get("max_tokens") or body["max_completion_tokens"]
         if body.get("model", self.models[0]) not in self.models:
             return 404, {"error": {"message": f"no model {body['model']}"}}
-        prompt = body.get("prompt") or "".join(f"<{m['content']}" for m in body["messages"]) + "<"
-        length = body["max_tokens"]
+        if wait := self._wait():
+            return 429, {"error": {"message": "slow down"}}, {"Retry-After": wait}
+        if self.refuses and self.refuses(path, body):
+            return 400, {"error": {"message": "unsupported parameter"}}
+        prompt = self._render(body) if is_chat else body["prompt"]
         if len(prompt) + length > self.context:
             if not self.cuts_in_silence:
                 return 400, {"error": {"message": "the prompt is too long"}}
             prompt = prompt[-max(self.context - length, 1) :]
-        text, rows, reused = self.complete(prompt, length, body.get("cache_salt"))
+        salt = body.get("cache_salt") if self.takes_salt else None
+        if self.raw_bypasses_cache and not is_chat:
+            salt = self._random.random()
+        text, rows, reused = self._complete(prompt, length, salt)
         choice = {"message": {"content": text}} if is_chat else {"text": text}
         if self.logprobs and body.get("logprobs"):
-            tops = [{LETTERS[i]: row[i] for i in np.argsort(-row)[:5]} for row in rows]
-            choice["logprobs"] = {"tokens": list(text), "top_logprobs": tops}
+            choice["logprobs"] = {"tokens": list(text), "top_logprobs": toy_model.top(rows)}
         usage = {"prompt_tokens": len(prompt), "completion_tokens": length}
-        if self.count:
-            said = {"true": reused, "zero": 0, "all": len(prompt)}[self.count]
+        if self.count and (reused or self.count != "if any"):
+            said = {"zero": 0, "all": len(prompt)}.get(self.count, reused)
             usage["prompt_tokens_details"] = {"cached_tokens": said}
         return 200, {"choices": [choice], "usage": usage}
+
+    def _complete(self, prompt, length, salt):
+        turn = len(self.requests) if self.is_round_robin else self._random.randrange(self.replicas)
+        cache = self._caches[turn % self.replicas]
+        reused, seen = cache.look_up(prompt, salt)
+        seconds = (len(prompt) - reused) * self.seconds_a_token
+        if seconds := seconds + self._random.uniform(*self.seconds_a_request):
+            self.clock.sleep(seconds)
+        is_back = reused == len(prompt) - 1 and prompt != self._last
+        self._last = prompt
+        if self.fault == "batch leak" and is_back and self._overlaps():
+            seen = toy_model.stale(seen, 0.5)
+        noise, seed = (2, self._random.getrandbits(30)) if self.samples else (self.noise, reused)
+        text, rows = toy_model.generate(seen, length, self.is_smooth, noise, seed)
+        cache.keep(prompt, text, salt)
+        return text, rows, reused
+
+    def _overlaps(self):
+        """Whether another request comes while this one runs."""
+        barrier = self._overlap
+        try:
+            barrier.wait(0.1)
+        except threading.BrokenBarrierError:
+            self._overlap = threading.Barrier(2)
+            return False
+        return True
+
+    def _render(self, body):
+        messages = [
+            f"<{each.get('reasoning_content', '')}{each['content']}" for each in body["messages"]
+        ]
+        if self.template == "moves the system text" and body["messages"][0]["role"] == "system":
+            messages.insert(-1, messages.pop(0))
+        now = f"{len(self.requests) * 7919 % 1000:03}" * (self.template == "tells the time")
+        tools = json.dumps(body["tools"]) if "tools" in body else ""
+        return "".join([now, tools, *messages, "<"])
+
+    def _wait(self):
+        if not self.requests_a_minute:
+            return 0
+        now = self.clock.monotonic()
+        self._served = [each for each in self._served if each > now - 60]
+        if len(self._served) < self.requests_a_minute:
+            self._served.append(now)
+            return 0
+        self.too_soon += 1
+        return int(self._served[0] + 60 - now) + 1
 
 
 class Handler(BaseHTTPRequestHandler):
