@@ -132,7 +132,8 @@ PUBLIC = {
     "Shared Stats Step Table UnsupportedError dequantize hf layers_from_config plan quantize",
     "kvcache.cells": "CellArray PositionIndex",
     "kvcache.cli": "main",
-    "kvcache.conformance": "Adapter Feed Finding Refused Report Setup check replay state_machine",
+    "kvcache.conformance": "Adapter Chunk DeviceError Feed Finding Oracle Refused Report "
+    "SchedulerAdapter Setup check replay state_machine",
     "kvcache.engine": "Model Tokenizer load tiny_model",
     "kvcache.hf": "attach",
 }

@@ -54,6 +54,10 @@ class Setup:
     """How many of a sequence's first tokens stay visible to window layers, behind the window."""
     exact_moves: bool = False
     """Whether moving a key adds no rounding error, however often it is moved."""
+    adapters: int = 2
+    """How many LoRA adapters are loaded at once. The oracle uses more."""
+    without: Sequence[str] = ()
+    """Operations, and arguments of `begin`, that the cache does not have when it is built so."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "layers", checked_layers(self.layers))
@@ -64,12 +68,15 @@ class Setup:
             ("rewind", 0),
             ("exact_recent", 0),
             ("sinks", 0),
+            ("adapters", 1),
             ("vocabulary", 2),
         ):
             inputs.integer(name, getattr(self, name), least)
         inputs.real("tolerance", self.tolerance, positive=True)
         if isinstance(self.promises, str) or not set(self.promises) <= set(PROMISES):
             raise InvalidInputError(f"promises must be a list of some of {', '.join(PROMISES)}")
+        if isinstance(self.without, str):
+            raise InvalidInputError("without must be a list of names")
 
 
 @dataclass(frozen=True)

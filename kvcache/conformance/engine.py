@@ -12,6 +12,7 @@ from typing import IO, Any
 
 from kvcache.conformance import targets
 from kvcache.conformance.adapter import Adapter, Refused, Setup
+from kvcache.conformance.schedulers.host import Host
 from kvcache.conformance.violation import Violation
 from kvcache.errors import (
     CacheFullError,
@@ -30,9 +31,9 @@ class Engine:
 
     timeout = Adapter.timeout
 
-    def __init__(self, target: str | type[Adapter]) -> None:
+    def __init__(self, target: targets.Target) -> None:
         self._class = targets.load(target)
-        self._adapter: Adapter | None = None
+        self._adapter: Adapter | Host | None = None
 
     @property
     def alive(self) -> bool:
@@ -148,7 +149,7 @@ class IsolatedEngine(Engine):
         return result
 
 
-def engine_for(target: str | type[Adapter], isolate: bool) -> Engine:
+def engine_for(target: targets.Target, isolate: bool) -> Engine:
     """It is isolated only if a child process can import the class."""
     importable = isinstance(target, str)
     if not isinstance(target, str):

@@ -7,25 +7,24 @@ from typing import Any
 import hypothesis
 from hypothesis import stateful, strategies
 
-from kvcache.conformance import scenarios, targets
-from kvcache.conformance.adapter import Adapter
-from kvcache.conformance.caller import Caller
+from kvcache.conformance import targets
 from kvcache.conformance.engine import Engine
+from kvcache.conformance.protocols import Scenario, protocol_of
 from kvcache.conformance.report import script
-from kvcache.conformance.runner import Runner
 from kvcache.conformance.violation import Violation
 
 
-def build(target: str | type[Adapter], without: Iterable[str]) -> type[Any]:
+def build(target: targets.Target, without: Iterable[str]) -> type[Any]:
     adapter = targets.load(target)
     description = targets.describe(adapter)
+    protocol = protocol_of(description)
     features = description.features - targets.left_out(without)
 
     class Machine(stateful.RuleBasedStateMachine):
         def __init__(self) -> None:
             super().__init__()
-            self._engine = Engine(adapter)
-            self._caller: Caller
+            self._engine = Engine(target)
+            self._caller: Any
             self._between_scenarios = False
 
         @stateful.initialize(
@@ -36,10 +35,11 @@ def build(target: str | type[Adapter], without: Iterable[str]) -> type[Any]:
         def start(self, setup: int, enlarged: bool, random: Random) -> None:
             chosen = description.setups[setup]
             chosen = description.enlarged(chosen) if enlarged else chosen
-            self._caller = Caller(Runner(self._engine, description, chosen), features, random)
+            runner = protocol.runner(self._engine, description, chosen)
+            self._caller = protocol.caller(runner, features, random)
             self._between_scenarios = True
 
-        def play(self, scenario: scenarios.Scenario) -> None:
+        def play(self, scenario: Scenario) -> None:
             self._between_scenarios = False
             try:
                 scenario(self._caller)
@@ -52,18 +52,18 @@ def build(target: str | type[Adapter], without: Iterable[str]) -> type[Any]:
         def teardown(self) -> None:
             try:
                 if self._between_scenarios:  # and so neither failed nor cut short by Hypothesis
-                    self.play(scenarios.wind_down)
+                    self.play(protocol.wind_down)
             finally:
                 self._engine.close()
 
-    rules = {scenario.__name__: _rule(scenario) for scenario in scenarios.WEIGHTS}
+    rules = {scenario.__name__: _rule(scenario) for scenario in protocol.scenarios}
     # Hypothesis files a machine's failures in its database under the machine's name.
     return type(
         f"{adapter.__name__}Machine", (Machine,), rules | {"__module__": adapter.__module__}
     )
 
 
-def _rule(scenario: scenarios.Scenario) -> Any:
+def _rule(scenario: Scenario) -> Any:
     def rule(self: Any) -> None:
         self.play(scenario)
 

@@ -83,13 +83,23 @@ class Report:
 
 def script(target: str, setup: Setup, operations: list[Operation]) -> str:
     """A program that runs the operations again."""
-    lines = "".join(f"    {operation!r},\n" for operation in operations)
+    lines = "".join(f"    {_operation(operation)},\n" for operation in operations)
     return (
         "from kvcache import Attention, Parallel, Recurrent, Rope, Shared\n"
         "from kvcache.conformance import Setup, replay\n\n"
         f"setup = {source(setup)}\n"
         f"replay({target!r}, setup, [\n{lines}])\n"
     )
+
+
+def _operation(operation: Operation) -> str:
+    """A long list of one token is written as a product."""
+
+    def argument(value: Any) -> str:
+        is_run = isinstance(value, list) and len(value) > 8 and value == value[:1] * len(value)
+        return f"{value[:1]!r} * {len(value)}" if is_run else repr(value)
+
+    return f"({', '.join(map(argument, operation))}{',' * (len(operation) == 1)})"
 
 
 def source(value: Any) -> str:

@@ -6,7 +6,6 @@ method that it calls. One that does not apply is skipped, so any part of a scrip
 
 import collections
 import numbers
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -308,20 +307,6 @@ def _meets_empty(model: Sequence, name: str, *arguments: Any) -> bool:
 
 def _unguarded(how: str, objection: str) -> Violation:
     return Violation("guards", f"{how} was accepted, though {objection}", "a refusal", "success")
-
-
-def run_script(
-    engine: Engine, description: Description, setup: Setup, script: Iterable[Operation]
-) -> tuple[list[Operation], Violation | None]:
-    """The operations that were run, and what went wrong if anything did."""
-    runner = Runner(engine, description, setup)
-    try:
-        for operation in script:
-            runner.run(operation)
-        runner.finish()
-    except Violation as violation:
-        return runner.trace, violation
-    return runner.trace, None
 
 
 def named_sequences(operation: Operation) -> list[int]:

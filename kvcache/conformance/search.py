@@ -2,20 +2,27 @@
 
 import collections
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from random import Random
-from typing import Any, NamedTuple
+from typing import Any
 
 from kvcache._util import inputs
 from kvcache._util.extras import require
-from kvcache.conformance import scenarios, targets
-from kvcache.conformance.adapter import Adapter, Setup
-from kvcache.conformance.caller import Caller
+from kvcache.conformance import targets
+from kvcache.conformance.adapter import Setup
 from kvcache.conformance.confirm import confirmed
 from kvcache.conformance.engine import Engine, IsolatedEngine, engine_for
-from kvcache.conformance.gaps import gaps
+from kvcache.conformance.protocols import (
+    ENLARGED,
+    LONG_LIVED,
+    ORDINARY,
+    AnyRunner,
+    Kind,
+    protocol_of,
+    run_script,
+)
 from kvcache.conformance.report import Finding, Report
-from kvcache.conformance.runner import Operation, Runner, ingredients, run_script
+from kvcache.conformance.runner import Operation
 from kvcache.conformance.triage import BASIC, Triage
 from kvcache.conformance.violation import Violation
 from kvcache.errors import InvalidInputError
@@ -27,21 +34,8 @@ _READABLE = 10  # operations in a finding
 _SECOND_LOOKS = 30  # ordinary examples, in search of a readable form of a finding
 
 
-class _Kind(NamedTuple):
-    """Of example. It has so many `scenarios`, or fewer if those take more `operations`."""
-
-    scenarios: int
-    operations: int
-    every: int = 1
-
-
-_ORDINARY = _Kind(16, 100)
-_ENLARGED = _Kind(8, 150, every=12)
-_LONG_LIVED = _Kind(120, 4000, every=40)
-
-
 def check(
-    target: str | type[Adapter],
+    target: targets.Target,
     *,
     seed: int = 0,
     examples: int | None = None,
@@ -50,12 +44,13 @@ def check(
     isolate: bool = True,
     progress: Callable[[int, int], None] | None = None,
 ) -> Report:
-    """Check a cache against the reference model.
+    """Check a cache, or a whole engine, against the reference model.
 
     Args:
-        target: an `Adapter` subclass, the name of a built-in one, or "module:name".
+        target: a subclass of `Adapter` or `SchedulerAdapter`,
+            the name of a built-in one, or "module:name".
         examples: how many to run. By default the adapter says.
-        without: operations, and arguments of `begin`, to leave out.
+        without: operations, and arguments of `begin` or `submit`, to leave out.
         isolate: run the cache in a child process, so that a crash or a hang is a finding. That
             needs a class which the child can import.
         progress: is told the examples done, and how many there will be.
@@ -79,7 +74,7 @@ def check(
         return search.run(can_confirm=isinstance(engine_for(target, True), IsolatedEngine))
 
 
-def state_machine(target: str | type[Adapter], *, without: Iterable[str] = ()) -> type[Any]:
+def state_machine(target: targets.Target, *, without: Iterable[str] = ()) -> type[Any]:
     """The same scenarios as a Hypothesis `RuleBasedStateMachine`, which runs in this process.
 
     `TestMyCache = state_machine(MyAdapter).TestCase` is a whole test. Hypothesis draws the
@@ -92,7 +87,7 @@ def state_machine(target: str | type[Adapter], *, without: Iterable[str] = ()) -
 
 
 def replay(
-    target: str | type[Adapter],
+    target: targets.Target,
     setup: Setup,
     operations: Iterable[Operation],
     *,
@@ -121,6 +116,7 @@ class _Search:
     ) -> None:
         self._name, self._engine, self._seed, self._progress = target, engine, seed, progress
         self._description, self._left_out = engine.describe(), left_out
+        self._protocol = protocol_of(self._description)
         self._wanted, self._most_findings = examples or self._description.examples, max_findings
         # An adapter of a slow engine has few examples, and so gets little shrinking.
         shrinking = _SHRINKING * self._description.examples * (4 if examples else 1)
@@ -128,7 +124,7 @@ class _Search:
         self._triage = Triage(target, engine, self._description, seed, shrinking)
         self._findings = self._triage.findings
         self._random = Random(seed)
-        self._turns: dict[_Kind, list[int]] = collections.defaultdict(list)
+        self._turns: dict[Kind, list[int]] = collections.defaultdict(list)
         self._turn = 0  # the number of the present example's set-up
         self._avoided: dict[int, set[frozenset[str]]] = collections.defaultdict(set)
         self._deaths: collections.Counter[int] = collections.Counter()
@@ -160,7 +156,7 @@ class _Search:
     def _example(self) -> None:
         kind = next(
             kind
-            for kind in (_LONG_LIVED, *[_ENLARGED] * self._enlarges, _ORDINARY)
+            for kind in (LONG_LIVED, *[ENLARGED] * self._enlarges, ORDINARY)
             if self._done % kind.every == kind.every // 2
         )
         runner = self._start(kind)
@@ -169,16 +165,16 @@ class _Search:
             known = list(self._findings)
             self._avoided[self._turn] |= self._triage.record(runner.setup, runner.trace, violation)
             for finding in [each for each in self._findings if each not in known]:
-                if kind is not _ORDINARY and len(finding.operations) > _READABLE:
+                if kind is not ORDINARY and len(finding.operations) > _READABLE:
                     self._look_again(finding)
 
-    def _play(self, runner: Runner, kind: _Kind, features: frozenset[str]) -> Violation | None:
-        caller = Caller(runner, features, self._random)
+    def _play(self, runner: AnyRunner, kind: Kind, features: frozenset[str]) -> Violation | None:
+        caller = self._protocol.caller(runner, features, self._random)
         try:
-            for scenario in self._plot(kind):
+            for scenario in self._protocol.plot(kind, self._random):
                 if len(runner.trace) < kind.operations:
                     scenario(caller)
-            scenarios.wind_down(caller)
+            self._protocol.wind_down(caller)
         except Violation as violation:
             self._hangs += violation.rule == "hang"
             self._deaths[self._turn] += not self._engine.alive
@@ -192,17 +188,20 @@ class _Search:
 
         Few faults need the size, but a long prompt and the steps that match it are hard to shrink.
         """
-        setup, features = self._description.setups[self._turn], ingredients(long.operations)
+        setup, features = (
+            self._description.setups[self._turn],
+            self._protocol.ingredients(long.operations),
+        )
         for _ in range(_SECOND_LOOKS):
             if not self._engine.alive:
                 return
-            runner = Runner(self._engine, self._description, setup)
-            violation = self._play(runner, _ORDINARY, features)
+            runner = self._protocol.runner(self._engine, self._description, setup)
+            violation = self._play(runner, ORDINARY, features)
             if violation and violation.rule == long.rule:
                 self._triage.shorten(long, setup, runner.trace, violation)
                 return
 
-    def _start(self, kind: _Kind) -> Runner:
+    def _start(self, kind: Kind) -> AnyRunner:
         """A new cache. In each kind of example, every set-up gets a turn before any has two."""
         if not (turns := self._turns[kind]):
             every = range(len(self._description.setups))
@@ -210,25 +209,16 @@ class _Search:
             turns += self._random.sample(usable, len(usable))
         self._turn = turns.pop()
         setup = self._description.setups[self._turn]
-        if kind is _ENLARGED:
+        if kind is ENLARGED:
             try:
-                return Runner(self._engine, self._description, self._description.enlarged(setup))
+                return self._protocol.runner(
+                    self._engine, self._description, self._description.enlarged(setup)
+                )
             except InvalidInputError:  # this cache cannot be built so large
                 self._enlarges = False
-        return Runner(self._engine, self._description, setup)
+        return self._protocol.runner(self._engine, self._description, setup)
 
-    def _plot(self, kind: _Kind) -> Iterator[scenarios.Scenario]:
-        """A long life is thousands of allocations in one cache, which is never restarted."""
-        if kind is _ENLARGED:
-            yield from (scenarios.distant_difference, scenarios.long_answer)
-        weights = scenarios.WEIGHTS
-        for each in self._random.choices(list(weights), list(weights.values()), k=kind.scenarios):
-            if kind is _LONG_LIVED:
-                yield scenarios.churn
-            if kind is not _LONG_LIVED or each is not scenarios.restart:
-                yield each
-
-    def _features(self, kind: _Kind) -> frozenset[str]:
+    def _features(self, kind: Kind) -> frozenset[str]:
         """A random subset, since one feature can hide another's fault.
 
         It seldom has all that a known fault needs, and never where that costs a restart.
@@ -236,7 +226,7 @@ class _Search:
         random, share = self._random, self._random.choice([0.6, 0.9, 1.0])
         allowed = sorted(self._description.features - self._left_out)
         chosen = {f for f in allowed if random.random() < (0.9 if f in BASIC else share)}
-        if kind is not _ORDINARY:  # these are too few to waste
+        if kind is not ORDINARY:  # these are too few to waste
             chosen |= BASIC.intersection(allowed)
         if "save" in chosen:
             chosen |= {"restore"} - self._left_out
@@ -250,7 +240,7 @@ class _Search:
         """What may hide another fault. Like `gaps`, it lists for each reason what was missed."""
 
         def with_counts(name: str, examples: int) -> str:
-            done = f" ({self._tally[name, 'done']:,} done)" * (name in targets.OPERATIONS)
+            done = f" ({self._tally[name, 'done']:,} done)" * (name in self._protocol.operations)
             return f"{name} in {examples:,} of {self._done:,} examples{done}"
 
         dropped = sum(deaths >= _MOST_DEATHS for deaths in self._deaths.values())
@@ -272,10 +262,10 @@ class _Search:
     def _report(self, stopped: str | None) -> Report:
         operations = {
             name: {outcome: self._tally[name, outcome] for outcome in ("done", "refused")}
-            for name in ("begin", "step", *targets.OPERATIONS)
+            for name in (*self._protocol.basic_operations, *self._protocol.operations)
             if self._tally[name, "done"] + self._tally[name, "refused"]
         }
-        missed = gaps(self._description, self._left_out, self._tally)
+        missed = self._protocol.gaps(self._description, self._left_out, self._tally)
         missed |= self._lost_to_findings()
         if not isinstance(self._engine, IsolatedEngine):
             missed["the cache ran in the oracle's own process"] = ["hard crashes", "hangs"]

@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from kvcache.conformance.prompts import fitted
@@ -10,25 +10,22 @@ from kvcache.conformance.runner import Operation, named_sequences
 from kvcache.conformance.targets import IDENTITY
 
 Script = list[Operation]
+Simplification = Callable[[Script], Iterator[Script]]
 _SHORT = 30  # operations, below which trying each in turn is cheap
 
 
 def shrink(
-    script: Script, failing: Callable[[Script], Script | None], is_spent: Callable[[], bool]
+    script: Script,
+    simplifications: Iterable[Simplification],
+    failing: Callable[[Script], Script | None],
+    is_spent: Callable[[], bool],
 ) -> Script:
     """`failing` runs a candidate, and if it still fails gives the operations that were run."""
     tried: set[str] = set()
     improved = True
     while improved:
         improved = False
-        for candidates in (
-            _without_a_sequence,
-            _with_fewer_tokens,
-            _without_a_stretch,
-            _rewired,
-            _simpler_everywhere,
-            _pooled,
-        ):
+        for candidates in simplifications:
             skip = 0
             while True:
                 for number, candidate in enumerate(candidates(script)):
@@ -42,7 +39,7 @@ def shrink(
                         break
                 else:
                     break
-    return failing(_renumbered(script)) or script
+    return script
 
 
 def _size(script: Script) -> tuple[int, int, int]:
@@ -73,7 +70,7 @@ def _without_a_sequence(script: Script) -> Iterator[Script]:
         yield [operation for operation in script if operation[0] != name]
 
 
-def _without_a_stretch(script: Script) -> Iterator[Script]:
+def without_a_stretch(script: Script) -> Iterator[Script]:
     size = 1 << len(script).bit_length()
     while size := size // 2:
         for start in range(0, len(script), size):
@@ -165,19 +162,19 @@ def _simpler(operation: Operation) -> Iterator[Operation]:
         return
     name, first, *rest = operation
     if name == "begin":
-        yield from (_with_prompt(operation, prompt) for prompt in [[], *_shorter(rest[0])])
+        yield from (_with_prompt(operation, prompt) for prompt in [[], *shorter(rest[0])])
         yield from (_without_option(operation, option) for option in rest[1])
     elif name == "step":
-        yield from ((name, first, tokens) for tokens in _shorter(rest[0]))
+        yield from ((name, first, tokens) for tokens in shorter(rest[0]))
     elif name == "speculate":
         draft, accepted = rest
         yield "step", first, draft[:accepted]
-        yield from ((name, first, t, min(accepted, len(t))) for t in _shorter(draft))
+        yield from ((name, first, t, min(accepted, len(t))) for t in shorter(draft))
     elif name in ("batch", "abort"):
         for at, (seq, tokens) in enumerate(first):
             yield "step", seq, tokens
             yield name, first[:at] + first[at + 1 :]
-            yield from ((name, [*first[:at], (seq, t), *first[at + 1 :]]) for t in _shorter(tokens))
+            yield from ((name, [*first[:at], (seq, t), *first[at + 1 :]]) for t in shorter(tokens))
     elif name in ("truncate", "remove", "shift", "divide"):
         for at, old in enumerate(rest):
             smaller = [] if old is None else [0, 1, int(old / 2), old - 1 if old > 0 else old + 1]
@@ -190,7 +187,7 @@ def _simpler(operation: Operation) -> Iterator[Operation]:
             yield name, first, rest[0] // 2, rest[0] // 2 + min(rest[1] - rest[0], 1), *rest[2:]
 
 
-def _shorter(tokens: list[int]) -> list[list[int]]:
+def shorter(tokens: list[int]) -> list[list[int]]:
     half = len(tokens) // 2
     return [
         tokens[:1],
@@ -226,6 +223,17 @@ def _renamed(script: Script, names: dict[int, int]) -> Script:
     return [renamed(*operation) for operation in script]
 
 
-def _renumbered(script: Script) -> Script:
+def renumbered(script: Script) -> Script:
     order = dict.fromkeys(seq for operation in script for seq in named_sequences(operation))
     return _renamed(script, {seq: number for number, seq in enumerate(order)})
+
+
+SIMPLIFICATIONS = (
+    _without_a_sequence,
+    _with_fewer_tokens,
+    without_a_stretch,
+    _rewired,
+    _simpler_everywhere,
+    _pooled,
+)
+"""Those for a cache's script."""

@@ -3,8 +3,8 @@
 from kvcache.conformance import targets
 from kvcache.conformance.adapter import Setup
 from kvcache.conformance.engine import Engine
+from kvcache.conformance.protocols import protocol_of, run_script
 from kvcache.conformance.report import Finding
-from kvcache.conformance.runner import Operation, ingredients, run_script
 from kvcache.conformance.shrink import Script, shrink
 from kvcache.conformance.violation import Violation
 
@@ -30,6 +30,8 @@ class Triage:
         """`budget` is the work for shrinking one finding. `spent` counts all work so far."""
         self._target, self._engine, self._description = target, engine, description
         self._seed, self._budget, self.spent = seed, budget, 0
+        self._protocol = protocol_of(description)
+        self._ingredients = self._protocol.ingredients
         self.findings: list[Finding] = []
         self._originals: list[tuple[Finding, Finding]] = []  # each shrunk failure, and as it was
 
@@ -47,11 +49,11 @@ class Triage:
         if known is None:
             new = self._shrunk(setup, script, violation)
             self._add(new)
-            return {ingredients(new.operations)}
-        needs = ingredients(known.operations)
-        shown = {needs} if needs <= ingredients(script) else set()
+            return {self._ingredients(new.operations)}
+        needs = self._ingredients(known.operations)
+        shown = {needs} if needs <= self._ingredients(script) else set()
         # If it still fails without something that the known fault needs, there is another.
-        for name in sorted(needs & set(targets.OPERATIONS)) if self._engine.alive else ():
+        for name in sorted(needs & set(self._protocol.operations)) if self._engine.alive else ():
             rest = [operation for operation in script if operation[0] != name]
             ran, wrong = self._run(setup, rest)
             if wrong and len(rest) < len(script):
@@ -63,7 +65,7 @@ class Triage:
         others = (finding for finding in self.findings if finding is not long)
         if not any(self._explains(other, setup, script, violation) for other in others):
             new = self._shrunk(setup, script, violation)
-            self.findings[self.findings.index(long)] = min(long, new, key=_complexity)
+            self.findings[self.findings.index(long)] = min(long, new, key=self._complexity)
 
     def _explains(self, known: Finding, setup: Setup, script: Script, violation: Violation) -> bool:
         """Whether a failure is probably a known fault again: it has all that that one needs.
@@ -72,9 +74,9 @@ class Triage:
         """
         if known.rule == violation.rule == "crash" and known.actual == violation.actual:
             return True
-        needs = ingredients(known.operations)
+        needs = self._ingredients(known.operations)
         rule_counts = needs <= BASIC or known.rule in _FATAL or violation.rule in _FATAL
-        missing = (needs if rule_counts else needs - BASIC) - ingredients(script)
+        missing = (needs if rule_counts else needs - BASIC) - self._ingredients(script)
         if missing or (rule_counts and violation.rule != known.rule):
             return False
         if setup == known.setup or known.rule == "hang":
@@ -83,9 +85,9 @@ class Triage:
         return wrong is not None and wrong.rule == known.rule
 
     def _add(self, new: Finding) -> None:
-        same = [old for old in self.findings if _same(new, old)]
+        same = [old for old in self.findings if self._same(new, old)]
         self.findings[:] = [old for old in self.findings if old not in same]
-        self.findings.append(min([*same, new], key=_complexity))
+        self.findings.append(min([*same, new], key=self._complexity))
 
     def _shrunk(self, setup: Setup, script: Script, violation: Violation) -> Finding:
         limit, patience = self.spent + self._budget, self._engine.timeout
@@ -98,14 +100,19 @@ class Triage:
             ran, wrong = self._run(where, candidate)
             return ran if wrong and wrong.rule == violation.rule else None
 
+        def shrunk_in(where: Setup, script: Script) -> Script:
+            ways = self._protocol.simplifications
+            small = shrink(script, ways, lambda candidate: failing(where, candidate), is_spent)
+            return failing(where, self._protocol.renumbered(small)) or small
+
         if violation.rule == "hang":  # or shrinking would spend all its time waiting
             self._engine.timeout = min(patience, 0.25)
-        small = shrink(script, lambda candidate: failing(setup, candidate), is_spent)
+        small = shrunk_in(setup, script)
         setups = self._description.setups
         simpler = setups[: setups.index(setup) if setup in setups else None][:_SIMPLER_SETUPS]
         tried = (other for other in simpler if not is_spent() and failing(other, small))
         simplest = next(tried, setup)
-        small = shrink(small, lambda candidate: failing(simplest, candidate), is_spent)
+        small = shrunk_in(simplest, small)
         self._engine.timeout = patience
 
         ran, wrong = self._run(simplest, small)
@@ -119,21 +126,19 @@ class Triage:
         facts = violation.rule, violation.message, violation.expected, violation.actual
         return Finding(self._target, *facts, self._seed, setup, script)
 
-    def _run(self, setup: Setup, script: list[Operation]) -> tuple[Script, Violation | None]:
+    def _run(self, setup: Setup, script: Script) -> tuple[Script, Violation | None]:
         ran, wrong = run_script(self._engine, self._description, setup, script)
         self.spent += len(ran) + (_NEW_CACHE_COST if self._engine.alive else _NEW_PROCESS_COST)
         return ran, wrong
 
+    def _same(self, a: Finding, b: Finding) -> bool:
+        """Whether two shrunk findings tell one story: the same error, or rule and features."""
+        if a.rule == b.rule == "crash":
+            return bool(a.actual == b.actual)
+        ours, theirs = self._ingredients(a.operations), self._ingredients(b.operations)
+        return a.rule == b.rule and (
+            ours == theirs or ((ours < theirs or theirs < ours) and a.setup == b.setup)
+        )
 
-def _same(a: Finding, b: Finding) -> bool:
-    """Whether two shrunk findings tell one story: the same error, or rule and features."""
-    if a.rule == b.rule == "crash":
-        return bool(a.actual == b.actual)
-    ours, theirs = ingredients(a.operations), ingredients(b.operations)
-    return a.rule == b.rule and (
-        ours == theirs or ((ours < theirs or theirs < ours) and a.setup == b.setup)
-    )
-
-
-def _complexity(finding: Finding) -> tuple[int, int]:
-    return len(ingredients(finding.operations)), len(finding.operations)
+    def _complexity(self, finding: Finding) -> tuple[int, int]:
+        return len(self._ingredients(finding.operations)), len(finding.operations)

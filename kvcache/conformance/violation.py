@@ -11,6 +11,8 @@ RULES = {
     "logits": "logits are those that a cold run would give",
     "isolation": "what happens to one sequence never changes another",
     "refusal": "an operation that is refused or aborted changes nothing",
+    "answer": "a client gets the tokens that the model chose: in order, once, and to the end",
+    "progress": "every request ends",
     "leak": "when no sequence is live, nothing is in use",
     "audit": "the cache passes its own audit",
     "crash": "the engine does not crash",
