@@ -26,6 +26,7 @@ from benchmarks import (
     steps,
     store,
     traces,
+    verdicts,
 )
 from benchmarks.harness import MissingPeer, Table, peer
 
@@ -48,6 +49,7 @@ BENCHMARKS = {
             traces.replay,
         ),
         oracle.mutants,
+        *(verdicts.verdicts, verdicts.timed_verdicts, verdicts.busy_verdicts),
     )
 }
 PACKAGES = ("numpy", "numba", "llama-cpp-python", "torch", "transformers", "vllm")

@@ -34,6 +34,7 @@ class LengthSearch:
         self.reach = Reach.NOT_MEASURABLE
         self.last: Run | None = None
         """The resends at the last length."""
+        self._has_missed = False
 
     def search(self) -> None:
         agenda, best = self._agenda, None
@@ -42,7 +43,7 @@ class LengthSearch:
         while (share := self._try_length()) < 0.5:
             assert self.last
             best = agenda.prompt if share else best
-            has_missed = not best and self.last.misses >= 2
+            has_missed = not best and self._has_missed
             self.reach = Reach.MISSED_SO_FAR if has_missed else Reach.NOT_MEASURABLE
             if has_missed and self.last.typical[0] > enough:
                 self.reach = Reach.MISSED_BEYOND_ANY_BLOCK
@@ -68,11 +69,11 @@ class LengthSearch:
             run.tries.append(meter.observe(client.ask(prompt, tokens=1)))
             if meter.share(run.tries[-1]) is None and len(run.tries) >= 2:
                 break
-        tries = run.tries
-        if not run.hits:
-            runner.measure(onward := Run(self._shorter_continuation(size), meter))
-            tries = onward.tries
-        self.last = run
+        onward = Run(self._shorter_continuation(size), meter)
+        while not (run.hits or onward.hits) and len(onward.tries) < 1 + bool(run.misses):
+            runner.measure(onward)
+        self.last, self._has_missed = run, run.misses >= 2 and onward.misses >= 1
+        tries = run.tries + onward.tries
         return max((meter.share(each) or 0 for each in tries if meter.is_hit(each)), default=0)
 
     def _shorter_continuation(self, size: int) -> Probe:

@@ -5,6 +5,7 @@ none differed beyond rounding, and faults that we planted in cold prompts did sh
 """
 
 import dataclasses
+from statistics import median
 from typing import NamedTuple
 
 from kvcache.servers import probes
@@ -158,7 +159,12 @@ class OutputCheck:
     def _cause(self, run: Run) -> Cause | None:
         """A probe names a cause only if a plain resend, which lacks that one thing, was right."""
         plain = self._runner.run_of(self._agenda.resend())
-        if self.verdict(plain) is not Verdict.SAME or not plain.hits:
+        if not self.judge or self.verdict(plain) is not Verdict.SAME or not plain.hits:
+            return None
+        # A small fault in every hit is found by some probes and missed by others, by chance.
+        right, wrong = (median(map(self.judge.badness, self._series(e))) for e in (plain, run))
+        short = self._agenda.shuffle(), self._agenda.short_resend().raw()
+        if wrong < 3 * right or any(each.probe in short for each in self.wrong_runs()):
             return None
         if run.probe == self._agenda.long_answer():
             return Cause.MOVED_STATE

@@ -11,7 +11,7 @@ from tests.servers.cases import BLOCKS, BY_THE_CLOCK, COUNTED, QUANTISED, TIMED
 from tests.servers.toy import Toy, serving
 
 CASES = COUNTED | {f"timed, {name}": case for name, case in BY_THE_CLOCK.items()}
-MAIN_PROBES = "--max-requests", 140
+MAIN_PROBES = "--max-requests", 120
 
 
 def answers(report):

@@ -25,7 +25,7 @@ def refusal(cli, *arguments):
     ],
 )
 def test_any_base_path_and_either_endpoint(check, base, given, paths):
-    status, report = check(Toy(base=base, paths=paths), path=given)
+    status, report = check(Toy(base=base, paths=paths), "--max-requests", 95, path=given)
     assert (status, report["endpoint"]) == (0, base + paths[0])
 
 
@@ -33,13 +33,15 @@ def test_a_model_is_needed_only_among_several(cli, check):
     with serving(Toy(models=["a", "b"])) as url:
         assert "--model. The server has a, b" in refusal(cli, url)
         assert "no model c" in refusal(cli, url, "--model", "c")
-    assert check(Toy(models=["a", "b"]), "--model", "b")[1]["model"] == "b"
+    assert check(Toy(models=["a", "b"]), "--model", "b", "--max-requests", 30)[1]["model"] == "b"
 
 
 @pytest.mark.parametrize("cuts_in_silence", [False, True])
 @pytest.mark.parametrize("context", [200, 1024])
 def test_a_small_context_gets_shorter_probes(check, context, cuts_in_silence):
-    status, report = check(Toy(context=context, cuts_in_silence=cuts_in_silence))
+    status, report = check(
+        Toy(context=context, cuts_in_silence=cuts_in_silence), "--max-requests", 130
+    )
     assert (status, "context allows no more" in report["not_checked"][0]) == (0, True)
     assert {each["output"] for each in report["probes"]} <= {"same", None}
 
@@ -103,7 +105,7 @@ def test_the_key_comes_from_the_environment_and_is_never_shown(cli, check, monke
     monkeypatch.setenv("KVCACHE_API_KEY", "s3cret")
     with serving(Toy(intercept=lambda _: (400, {}, b"you sent s3cret"))) as url:
         assert refusal(cli, url).endswith("you sent [the key]")
-    assert check(Toy(key="s3cret"))[0] == 0
+    assert check(Toy(key="s3cret"), "--max-requests", 95)[0] == 0
 
 
 @pytest.mark.parametrize(
@@ -127,5 +129,5 @@ def test_a_server_that_dies_behind_a_proxy_is_not_passed(cli):
 
 def test_half_an_emoji_is_sent_back_as_it_came(cli):
     with serving(toy := Toy(models=["m\ud83d"])) as url:
-        assert cli("check", url)[0] == 0
+        assert cli("check", url, "--max-requests", 95)[0] == 0
     assert toy.requests[-1]["model"] == "m\ud83d"
