@@ -61,7 +61,7 @@ def test_a_cause_is_named_only_if_a_probe_told_it_from_the_others(check, setting
 
 @pytest.mark.parametrize("block", [1600, 4160])
 def test_prompts_grow_until_they_span_enough_blocks(check, block):
-    status, report = check(Toy(**BLOCKS | {"block": block}), *MAIN_PROBES)
+    status, report = check(Toy(**BLOCKS | {"block": block}), "--max-requests", 140)
     assert (status, probe(report, "next turn")["prompt_tokens"] > 2 * block) == (0, True)
 
 
