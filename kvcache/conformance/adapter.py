@@ -138,6 +138,8 @@ class Adapter:
     """
     empty_sequences: ClassVar[bool] = True
     """If False, a sequence that has no tokens yet is only stepped or released."""
+    keeps_logits: ClassVar[bool] = False
+    """If True, a hit may cover a whole prompt: its last token need not be computed again."""
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
@@ -204,6 +206,14 @@ class Adapter:
 
     def restart(self) -> None:
         """Go on with a new cache, as a new process would. No sequence is live."""
+        raise NotImplementedError
+
+    def reload_weights(self, adapter: str | None) -> None:
+        """A LoRA adapter, or with None the model, has new weights under its old name.
+
+        Do what the engine does about that. Live sequences keep their rows and go on, but no new
+        sequence may reuse a row that the old weights had a part in.
+        """
         raise NotImplementedError
 
     # What the cache can show

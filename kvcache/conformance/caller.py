@@ -12,6 +12,7 @@ class Caller:
     """It uses only the `features` that it is given. While there is a `focus`, nothing grows."""
 
     def __init__(self, runner: Runner, features: frozenset[str], random: Random) -> None:
+        features -= set(runner.setup.without)
         self.runner, self.features, self.random = runner, features, random
         self.setup, self.live = runner.setup, runner.live
         self.prompts = Prompts(runner.setup, features, random)

@@ -29,6 +29,8 @@ class Standing:
     """The least length that its windows must still be able to go back to."""
     pin: int | None = None
     edited: bool = False
+    reloaded: bool = False
+    """Whether weights were reloaded while it was live."""
     may_copy: bool = False
     """Whether its last block may be shared, so that a cache of blocks copies it before a write."""
     cut: tuple[int, ...] = ()
@@ -147,6 +149,13 @@ class Promises:
             self._resend = None
         self._released, self._just_released = set(), set()
 
+    def reloaded(self) -> None:
+        """A cache may forget all that it has, whichever weights changed."""
+        self._released, self._stored, self._just_released = set(), set(), set()
+        self._resend = None
+        for standing in self.standings.values():
+            standing.reloaded = True
+
     def stepping(self, new: dict[int, list[Row]]) -> None:
         """A step is tried, whatever comes of it."""
         for seq, rows in new.items():
@@ -165,7 +174,7 @@ class Promises:
         self._note_repeats(sequence.rows)
         pins = sum(each.pin is not None for each in self.standings.values())
         due = sequence.prompt and length == self._resend_length(length + len(sequence.prompt))
-        if due and pins < self._setup.checkpoints:
+        if due and pins < self._setup.checkpoints and not standing.reloaded:
             self._resend = seq, sequence.rows[-1].fingerprint
 
     def pinned(self, seq: int) -> None:
@@ -193,7 +202,8 @@ class Promises:
         standing.pin = None if standing.pin is None else -1
 
     def releasing(self, seq: int) -> None:
-        if not self.standings.pop(seq).edited:
+        standing = self.standings.pop(seq)
+        if not (standing.edited or standing.reloaded):
             rows = [row.fingerprint for row in self._live[seq].rows]
             self._released.update(rows)
             for stop in range(self._unit, len(rows) + 1, self._unit) if self._by_blocks else ():

@@ -15,9 +15,12 @@ from kvcache.layers import attention_layers
 
 Prompt: TypeAlias = tuple[list[int], dict[str, Any]]
 """Tokens, and the other arguments of `begin`."""
+Image: TypeAlias = tuple[int, int, str]
+"""Its start, its stop and its digest."""
 
 OPTIONS = IDENTITY[1:]
 HIDDEN_SIZES = (64, 128, 256, 256, 512)  # what engines grow their buffers by, or count up to
+_DIGESTS = [f"{first}{'0' * 31}{last}" for first in "ab" for last in "ab"]  # unlike at an end only
 
 
 class Prompts:
@@ -91,12 +94,11 @@ class Prompts:
 
     def option(self, name: str, length: int, old: Any) -> Any:
         """A value for an argument of `begin`, close to the `old` one."""
+        if name == "media":
+            return self._media(length, list(old or ()))
         random = self._random
         start = min(self.cut(length), length - 1)
         stop = min(start + self.size(), length)
-        if name == "media":
-            start, stop = old[0][:2] if old else (start, stop)
-            return [(start, stop, random.choice(["a", "b"]) + "0" * 31 + random.choice(["a", "b"]))]
         if name == "bidirectional":
             earlier = [span for span in old or () if span[1] <= start and self.chance(0.7)]
             return [*earlier, (start, stop)]
@@ -105,6 +107,31 @@ class Prompts:
             strides[stop % length] += random.choice([0, 2, self.size()])
             return [total - 1 for total in itertools.accumulate(strides)]
         return [start] if name == "checkpoint_at" else random.choice([None, "x", "x", "y"])
+
+    def _media(self, length: int, images: list[Image]) -> list[Image]:
+        """The images with one of them changed, moved or dropped, or with more before them."""
+        random = self._random
+        how = random.choice(["change", "change", "move", "move", "swap", "drop", "add"])
+        if how == "add" or not images:
+            for _ in range(random.choice([1, 1, 2, 3])):
+                stop = images[0][0] - self.chance(0.3) if images else max(self.cut(length), 1)
+                start = max(stop - random.choice([1, 2, self.size()]), 0)
+                images.insert(0, (start, stop, random.choice(_DIGESTS)))
+        else:
+            start, stop, digest = images.pop(at := random.randrange(len(images)))
+            if how == "move":
+                by = random.choice([1, 1, self._setup.block_size]) * random.choice([1, -1])
+                start, stop = start + by, stop + by
+            elif how == "swap" and images:
+                digest, images[0] = images[0][2], (*images[0][:2], digest)
+            else:
+                digest = random.choice([other for other in _DIGESTS if other != digest])
+            images[at:at] = [] if how == "drop" else [(start, stop, digest)]
+        kept: list[Image] = []
+        for start, stop, digest in images:
+            if (kept[-1][1] if kept else 0) <= start < stop <= length:
+                kept.append((start, stop, digest))
+        return kept
 
     def remember(self, model: Sequence, options: dict[str, Any], more: list[int]) -> None:
         """Keep a sequence as it is now, and `more` tokens, as the stuff of later prompts."""

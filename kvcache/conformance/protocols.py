@@ -44,8 +44,8 @@ class Protocol:
     runner: Callable[[Engine, Description, Setup], AnyRunner]
     caller: Callable[[Any, frozenset[str], Random], Any]
     scenarios: Mapping[Any, int]
-    plot: Callable[[Kind, Random], Iterator[Scenario]]
-    """The scenarios of one example."""
+    plot: Callable[[Kind, frozenset[str], Random], Iterator[Scenario]]
+    """The scenarios of one example, for an adapter with those features."""
     wind_down: Scenario
     basic_operations: tuple[str, ...]
     operations: tuple[str, ...]
@@ -74,11 +74,11 @@ def run_script(
     return example.trace, None
 
 
-def _cache_plot(kind: Kind, random: Random) -> Iterator[Scenario]:
+def _cache_plot(kind: Kind, features: frozenset[str], random: Random) -> Iterator[Scenario]:
     """A long life is thousands of allocations in one cache, which is never restarted."""
     if kind is ENLARGED:
         yield from (scenarios.distant_difference, scenarios.long_answer)
-    weights = scenarios.WEIGHTS
+    weights = scenarios.weights_for(features)
     for each in random.choices(list(weights), list(weights.values()), k=kind.scenarios):
         if kind is LONG_LIVED:
             yield scenarios.churn
@@ -86,7 +86,7 @@ def _cache_plot(kind: Kind, random: Random) -> Iterator[Scenario]:
             yield each
 
 
-def _scheduler_plot(kind: Kind, random: Random) -> Iterator[Scenario]:
+def _scheduler_plot(kind: Kind, features: frozenset[str], random: Random) -> Iterator[Scenario]:
     """Here a scenario is dozens of passes, so an example has a quarter as many."""
     yield scheduler_scenarios.warm_up
     weights = scheduler_scenarios.WEIGHTS

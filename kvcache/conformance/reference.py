@@ -9,6 +9,7 @@ back anything but what these lists say. (`promises` has the stricter rules that 
 to.) Nothing here is shared with the fast path.
 """
 
+import collections
 import zlib
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -51,6 +52,9 @@ class Sequence:
     rows: list[Row] = field(default_factory=list)
     prompt: list[Input] = field(default_factory=list)
     """What is left of the prompt."""
+    adapter: str | None = None
+    weights: int = 0
+    """Names the version of the model and of the adapter that computes its next rows."""
 
     @property
     def tokens(self) -> list[int]:
@@ -68,7 +72,7 @@ class Sequence:
 
     def copy(self) -> "Sequence":
         """A fork, or a saved sequence: whatever happens to one later leaves the other alone."""
-        return Sequence(self.scope, list(self.rows), list(self.prompt))
+        return replace(self, rows=list(self.rows), prompt=list(self.prompt))
 
     def token_at(self, position: int) -> int:
         """The token at the greatest position not above this one; on a tie, the last written."""
@@ -98,7 +102,8 @@ class Sequence:
                 given = self.prompt[index]
             else:
                 given = Input(token, new[-1].position + 1 if new else self.next_position)
-            fingerprint = hash((past, given.token, given.position, given.content, given.span))
+            own = given.token, given.position, given.content, given.span
+            fingerprint = hash((past, self.weights, *own))
             new.append(Row(given.token, given.position, fingerprint, given.span, 0, given.content))
             past = hash((past, fingerprint, given.position))
         return new
@@ -133,6 +138,23 @@ class Reference:
     def __init__(self) -> None:
         self.sequences: dict[int, Sequence] = {}
         self.committed: set[int] = set()
+        self._reloads: collections.Counter[str | None] = collections.Counter()
+
+    def begin(self, prompt: list[int], **options: Any) -> Sequence:
+        """A sequence under today's weights. It is not live yet, since the cache may refuse it."""
+        sequence = new_sequence(prompt, **options)
+        sequence.weights = self._weights(sequence.adapter)
+        return sequence
+
+    def reload_weights(self, adapter: str | None) -> None:
+        """Old rows stay as they are, and so no cold run has them, or any row that follows them."""
+        self._reloads[adapter] += 1
+        for sequence in self.sequences.values():
+            sequence.weights = self._weights(sequence.adapter)
+
+    def _weights(self, adapter: str | None) -> int:
+        """It grows whenever the model or this adapter is reloaded."""
+        return sum(self._reloads[name] for name in {None, adapter})
 
     def commit(self, seq: int, rows: list[Row]) -> None:
         self.sequences[seq].append(rows)
@@ -157,17 +179,18 @@ def new_sequence(
     for start, stop in bidirectional:  # each of its rows depends on all of it
         name = _number((start, inputs[start:stop]))
         inputs[start:stop] = [replace(given, span=name) for given in inputs[start:stop]]
-    return Sequence(_number((salt, adapter)), [], inputs)
+    return Sequence(_number((salt, adapter)), [], inputs, adapter)
 
 
-def reusable(sequence: Sequence, available: set[int]) -> list[Row]:
+def reusable(sequence: Sequence, available: set[int], keeps_logits: bool = False) -> list[Row]:
     """The most that a new sequence may take over: a cold run's rows, as far as they exist.
 
-    The last token is never reused, since it has to be computed for its logits. A row that was
+    The last token has to be computed for its logits, unless the cache keeps those. A row that was
     aborted, or computed after an edit, has a fingerprint that is not there or that no cold run has.
     """
     rows = []
-    for row in sequence.compute([given.token for given in sequence.prompt[:-1]]):
+    wanted = sequence.prompt if keeps_logits else sequence.prompt[:-1]
+    for row in sequence.compute([given.token for given in wanted]):
         if row.fingerprint not in available:
             break
         rows.append(row)

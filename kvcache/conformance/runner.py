@@ -19,7 +19,6 @@ from kvcache.conformance.reference import (
     Sequence,
     after_span,
     in_order,
-    new_sequence,
     reusable,
     splits_span,
 )
@@ -100,6 +99,10 @@ class Runner:
         name, *arguments = operation
         if name not in ("begin", "step", *self.description.features):
             return None
+        if not ingredients([operation]).isdisjoint(self.setup.without):
+            return None
+        if name == "reload_weights":
+            return operation
         if name in ("step", "batch", "abort"):
             parts = dict([arguments] if name == "step" else arguments[0])
             kept = [(s, self._continuing(s, t)) for s, t in parts.items() if s in self.live and t]
@@ -142,8 +145,8 @@ class Runner:
             raise
 
     def _begin(self, seq: int, prompt: list[int], options: dict[str, Any]) -> None:
-        model = new_sequence(prompt, **options)
-        possible = reusable(model, self._reference.committed)
+        model = self._reference.begin(prompt, **options)
+        possible = reusable(model, self._reference.committed, self.description.keeps_logits)
         owed = "room" if self.promises.begin_fits(model) else None
         if "prompt" in self.description.features:
             hit = self._call(owed, "begin", seq, prompt=list(prompt), **options)
@@ -162,7 +165,8 @@ class Runner:
         if hit < (least := self.promises.least_hit(model, possible)):
             raise Violation("reuse", f"sequence {seq} reused too little", f"at least {least}", hit)
         self.tally["hit", "done"] += hit > 0
-        self.tally["eviction", "done"] += any(r.fingerprint in self._reused for r in possible[hit:])
+        missed = possible[hit : len(prompt) - 1]
+        self.tally["eviction", "done"] += any(row.fingerprint in self._reused for row in missed)
         self._reused.update(row.fingerprint for row in possible[:hit])
         model.append(possible[:hit])
         self.live[seq] = model
@@ -196,8 +200,9 @@ class Runner:
             self._reference.commit(feed.seq, new[feed.seq])
             self.promises.stepped(feed.seq)
             self.tally["long", "done"] += len(self.live[feed.seq].rows) > 256
-            edited = self.promises.standings[feed.seq].edited
-            if kind := self._views.verify_result(feed, self.live[feed.seq], edited, each):
+            standing = self.promises.standings[feed.seq]
+            like_cold = not standing.reloaded and (self.setup.exact_edits or not standing.edited)
+            if kind := self._views.verify_result(feed, self.live[feed.seq], like_cold, each):
                 self.tally[kind, "done"] += 1
 
     def _feed(self, seq: int, rows: list[Row]) -> Feed:
@@ -285,15 +290,20 @@ class Runner:
         data, model, standing = self.saved[name]
         self.promises.restoring(model.rows)
         self._call("room" if self.promises.restore_fits(model) else None, "restore", new, data)
-        self.live[new] = Sequence(
-            model.scope, [replace(row) for row in model.rows], list(model.prompt)
-        )
+        self.live[new] = replace(model.copy(), rows=[replace(row) for row in model.rows])
         self.promises.restored(new, standing)
 
     def _restart(self) -> None:
         self._call(None, "restart")
         self._reused.clear()
         self.promises.restarted()
+
+    def _reload_weights(self, adapter: str | None) -> None:
+        self._call(None, "reload_weights", adapter)
+        self._reference.reload_weights(adapter)
+        self.saved.clear()  # to restore them under other weights would be the caller's mistake
+        self._reused.clear()
+        self.promises.reloaded()
 
 
 def _meets_empty(model: Sequence, name: str, *arguments: Any) -> bool:
@@ -311,6 +321,8 @@ def _unguarded(how: str, objection: str) -> Violation:
 
 def named_sequences(operation: Operation) -> list[int]:
     name, *arguments = operation
+    if name == "reload_weights":
+        return []
     if name in ("batch", "abort"):
         return [seq for seq, _ in arguments[0]]
     return arguments[:2] if name == "fork" else arguments[:1]

@@ -58,6 +58,49 @@ def lookalike(caller: Caller) -> None:
         caller.send(prompt, fitted(options | identity, len(tokens)))
 
 
+def edited_images(caller: Caller) -> None:
+    """One text is sent several times, each time with its images a little different."""
+    if "media" not in caller.features:
+        return
+    tokens, options = caller.prompt()
+    for _ in range(caller.random.randint(2, 4) if tokens else 0):
+        media = caller.prompts.option("media", len(tokens), options.get("media"))
+        caller.send(tokens, options := fitted(options | {"media": media}, len(tokens)))
+
+
+def many_adapters(caller: Caller) -> None:
+    """One prompt goes to more LoRA adapters than fit at once, and then to some of them again."""
+    if not {"adapter", "release"} <= caller.features:
+        return
+    random, (tokens, options) = caller.random, caller.prompt()
+    count = random.choice([1, 1, 1, 4]) * caller.setup.adapters + random.randint(1, 2)
+    prompts = [fitted(options | {"adapter": f"lora {n}"}, len(tokens)) for n in range(count)]
+    for identity in prompts:
+        if (seq := caller.begin(tokens, identity)) is not None:
+            caller.prefill(seq)
+            caller.do("release", seq)
+    for identity in random.sample(prompts, 2):
+        caller.ask(tokens, identity)
+
+
+def reload_weights(caller: Caller) -> None:
+    """New weights come between two equal prompts, to an idle server or under running requests."""
+    if "reload_weights" not in caller.features:
+        return
+    random, prompts = caller.random, caller.prompts
+    tokens, options = caller.prompt()
+    if "adapter" in caller.features and prompts.chance(0.5):
+        options = fitted(options | {"adapter": random.choice(["x", "y"])}, len(tokens))
+    caller.send(tokens, options)
+    for seq in list(caller.live) if prompts.chance(0.5) else ():
+        caller.do("release", seq)
+    caller.do("reload_weights", random.choice([None, *[options.get("adapter")] * 2]))
+    for seq in list(caller.live) if prompts.chance(0.7) else ():
+        caller.grow(seq, prompts.size())
+        caller.do("release", seq)
+    caller.send(tokens, options)
+
+
 def distant_difference(caller: Caller) -> None:
     """Two long prompts that differ in one token, far from an end. Both are then asked for again."""
     if "prompt" not in caller.features:
@@ -293,7 +336,14 @@ WEIGHTS: dict[Scenario, int] = {
     edit: 2,
     chain: 2,
     **dict.fromkeys([distant_difference, echo, decode, batch, abort, fill, fork, truncate], 1),
-    resend: 1,
+    **dict.fromkeys([resend, edited_images, many_adapters, reload_weights], 1),
     **dict.fromkeys([long_answer, speculation, detour, save, restore, restart, release, churn], 1),
 }
 """Every scenario, and how often `check` picks it."""
+
+_NEEDS = {edited_images: "media", many_adapters: "adapter", reload_weights: "reload_weights"}
+
+
+def weights_for(features: frozenset[str]) -> dict[Scenario, int]:
+    """`WEIGHTS`, less the scenarios about an identity that the cache does not know."""
+    return {s: n for s, n in WEIGHTS.items() if s not in _NEEDS or _NEEDS[s] in features}

@@ -171,7 +171,7 @@ class _Search:
     def _play(self, runner: AnyRunner, kind: Kind, features: frozenset[str]) -> Violation | None:
         caller = self._protocol.caller(runner, features, self._random)
         try:
-            for scenario in self._protocol.plot(kind, self._random):
+            for scenario in self._protocol.plot(kind, self._description.features, self._random):
                 if len(runner.trace) < kind.operations:
                     scenario(caller)
             self._protocol.wind_down(caller)

@@ -29,11 +29,12 @@ BUILT_IN = {
     "sglang": "kvcache.conformance.adapters.sglang:Sglang",
     "transformers": "kvcache.conformance.adapters.transformers:Transformers",
     "vllm": "kvcache.conformance.adapters.vllm:Vllm",
+    "vllm-same-path": "kvcache.conformance.adapters.vllm:VllmSamePath",
 }
 IDENTITY = ("prompt", "salt", "adapter", "media", "positions", "bidirectional", "checkpoint_at")
 OPERATIONS = (
     *("batch", "abort", "speculate", "fork", "truncate", "remove", "shift", "divide"),
-    *("checkpoint", "release", "save", "restore", "restart"),
+    *("checkpoint", "release", "save", "restore", "restart", "reload_weights"),
 )
 FEATURES = tuple(
     dict.fromkeys([*IDENTITY, *OPERATIONS, *schedulers.OPTIONS, *schedulers.OPERATIONS])
@@ -56,6 +57,7 @@ class Description:
     streams: tuple[str, ...] = ()
     """Only a scheduler has any."""
     may_fail: tuple[str, ...] = ()
+    keeps_logits: bool = False
 
     def enlarged(self, setup: Setup) -> Setup:
         """The set-up with a multiple of its capacity, so that what divided that still does."""
@@ -131,6 +133,7 @@ def describe(adapter: type[Adapter] | type[Host]) -> Description:
         views=frozenset(filter(has, VIEWS)),
         enlarged_capacity=inputs.integer(f"{name}.enlarged_capacity", adapter.enlarged_capacity, 0),
         empty_sequences=bool(adapter.empty_sequences),
+        keeps_logits=bool(adapter.keeps_logits),
     )
 
 

@@ -51,12 +51,17 @@ class Views:
     def forget(self, seq: int) -> None:
         self._verified.pop(seq, None)
 
-    def verify_result(self, feed: Feed, model: Sequence, edited: bool, result: Any) -> str | None:
-        """Check what a step returned, and say which kind of result it was, if it was checked."""
+    def verify_result(
+        self, feed: Feed, model: Sequence, like_cold: bool, result: Any
+    ) -> str | None:
+        """Check what a step returned, and say which kind of result it was, if it was checked.
+
+        Logits are checked only if they should be `like_cold`: those of a run with no cache.
+        """
         moves = self._roundings(model.rows).max()
         tokens = list(range(feed.start, len(model.rows)))
         if "cold" in self._available:
-            if edited and not self._setup.exact_edits:
+            if not like_cold:
                 return None
             cold = _array("cold", self._engine.call("cold", model.tokens, model.positions))
             what = f"sequence {feed.seq}: the logits after token {{}}"

@@ -3,7 +3,8 @@
 from typing import Any
 
 RULES = {
-    "hit": "a hit covers only tokens that were committed under the same identity, never the last",
+    "hit": "a hit covers only tokens that were committed under the same identity, "
+    "and the prompt's last only if its logits are kept",
     "rows": "keys and values are those that a cold run would give, moved as asked",
     "state": "a recurrent state is the one that a cold run would reach",
     "positions": "a sequence has its own tokens, at the positions that it was given",

@@ -255,6 +255,10 @@ class ExternalCache(LibraryAdapter):
         self._hand_over(seq)
         super().checkpoint(seq)
 
+    def reload_weights(self, adapter: str | None) -> None:
+        self._admission.forget()
+        super().reload_weights(adapter)
+
     def release(self, seq: int) -> None:
         """Half of the sequences end without handing their last state over."""
         self._admission.forget()

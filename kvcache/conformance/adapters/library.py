@@ -91,6 +91,9 @@ class LibraryAdapter(Adapter):
     def release(self, seq: int) -> None:
         self.live.pop(seq).release(keep="store" in self.setup.promises or seq % 5 != 4)
 
+    def reload_weights(self, adapter: str | None) -> None:
+        self.cache.clear()
+
     def length(self, seq: int) -> int:
         return len(self.live[seq])
 

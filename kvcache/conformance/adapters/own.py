@@ -11,7 +11,7 @@ import numpy as np
 
 import kvcache as kv
 from kvcache._util.arrays import Array
-from kvcache.conformance.adapter import PROMISES, Feed, Setup
+from kvcache.conformance.adapter import PROMISES, Feed, Refused, Setup
 from kvcache.conformance.adapters.library import LibraryAdapter
 from kvcache.layers import Layer, attention_layers, recurrent_layers
 from kvcache.tensors.formats.table import FORMATS
@@ -135,6 +135,16 @@ class OwnCache(LibraryAdapter):
     def restart(self) -> None:
         self.cache.close()
         self.cache = self.new_cache(**self._settings)
+
+    def reload_weights(self, adapter: str | None) -> None:
+        """`clear` leaves a store as it is, so there new weights need a new `model_id`."""
+        if not self._store:
+            super().reload_weights(adapter)
+        elif self.live:
+            raise Refused("a new model_id needs a new cache")
+        else:
+            self._settings["model_id"] += ", reloaded"
+            self.restart()
 
     def read(self, seq: int, layer: int) -> tuple[Array, Array]:
         return self.live[seq].read(layer)

@@ -6,6 +6,7 @@ shows.
 """
 
 import contextlib
+import hashlib
 import importlib.metadata
 from array import array
 from collections.abc import Mapping
@@ -35,6 +36,9 @@ environ, runtime, sampling, speculation, shapes, requests, endings, batches, res
         "managers.scheduler_components.batch_result_processor",
     )
 )
+loras, padding = (
+    require(f"sglang.srt.{name}", "sglang") for name in ("lora.lora_registry", "managers.mm_utils")
+)
 common, capacity, registry, storage, pools, window_pools, allocators, window_allocators = (
     require(f"sglang.srt.mem_cache.{name}", "sglang")
     for name in (
@@ -59,6 +63,7 @@ def both_trees(layers: list[Layer], page: int, *promises: str, **options: Any) -
 
     `mamba` is its Mamba strategy. At `level` 3 it keeps the state after each chunk of a prompt.
     With `mixed_chunk`, decodes share a prefill's budget, so a chunk may end anywhere.
+    SGLang may reuse nothing that comes before an image, so a set-up that promises reuse has none.
     """
     options = {"mamba": "no_buffer", "level": 2, "mixed_chunk": False} | options
     return [
@@ -70,6 +75,7 @@ def both_trees(layers: list[Layer], page: int, *promises: str, **options: Any) -
             max_batch=10 if options["mixed_chunk"] else 16,
             vocabulary=endings.MM_PAD_SHIFT_VALUE,  # larger ids stand for media
             promises=promises,
+            without=["media"] if promises else (),
             options=options | {"tree": tree},
         )
         for tree in ("rust", "python")
@@ -113,6 +119,13 @@ def token_allocator(setup: Setup, size: int) -> Any:
     return allocators.PagedTokenToKVPoolAllocator(size, page, kind, "cpu", pool, need_sort=False)
 
 
+def _image(prompt: list[int], start: int, stop: int, digest: str) -> Any:
+    """SGLang writes over an image's tokens. A real digest settles them, so this one covers them."""
+    item = endings.MultimodalDataItem(modality=endings.Modality.IMAGE, offsets=[(start, stop - 1)])
+    item.set_identity(hashlib.sha256(repr((digest, prompt[start:stop])).encode()).digest())
+    return item
+
+
 class Sglang(Adapter):
     setups = (
         *both_trees([_FULL], 1, "room", "reuse"),
@@ -125,6 +138,7 @@ class Sglang(Adapter):
         *both_trees([_FULL, _MAMBA], 4, mamba="extra_buffer"),
         *both_trees([_FULL, _WINDOW, _MAMBA], 4, mamba="extra_buffer"),
         *both_trees([_FULL, _MAMBA], 4, mamba="extra_buffer", mixed_chunk=True),
+        *both_trees([_FULL], 4),
     )
     engine = f"SGLang {_version}"
     empty_sequences = False
@@ -190,17 +204,30 @@ class Sglang(Adapter):
             self.states = self.pool.mamba_pool.mamba_cache.temporal.numpy()[0, :, 0, 0]
         self.live: dict[int, Any] = {}
         self.batches: dict[int, Any] = {}
+        self.loaded: dict[str, Any] = {}  # each load of a LoRA adapter gets an id of its own
         self.all_slots = self._spare()
 
     def begin(
-        self, seq: int, prompt: list[int], salt: str | None = None, adapter: str | None = None
+        self,
+        seq: int,
+        prompt: list[int],
+        salt: str | None = None,
+        adapter: str | None = None,
+        media: Any = (),
     ) -> int:
         if len(self.live) == self.setup.sequences:
             raise Refused("the request would wait for a running one to end")
         params = sampling.SamplingParams(max_new_tokens=_CONTEXT)
+        lora = adapter and self.loaded.setdefault(adapter, loras.LoRARef(lora_name=adapter)).lora_id
         request = requests.Req(
-            str(seq), "", array("q", prompt), params, lora_id=adapter, cache_salt=salt
+            str(seq), "", array("q", prompt), params, lora_id=lora, cache_salt=salt
         )
+        if media:
+            images = endings.MultimodalInputs([_image(prompt, *each) for each in media])
+            images.im_token_id = 0
+            request.origin_input_ids = padding.pad_mm_tokens(request.origin_input_ids, images)
+            by_page = list(self.setup.layers) == [_FULL]  # as for Qwen2.5-VL
+            request.extend_image_inputs(images, cache_page_size=self.page * by_page)
         request.init_next_round_input(self.tree)
         # SGLang runs a request as soon as it is matched. The lock keeps the hit until our step.
         request.lock, self.live[seq] = self.tree.lock(request.last_node), request
@@ -235,6 +262,18 @@ class Sglang(Adapter):
             self.tree.unlock(request.lock)
         if request.kv.holds_kv or request.kv.holds_mamba:
             common.release_kv_cache(request, self.tree, checkpoint=finished)
+
+    def reload_weights(self, adapter: str | None) -> None:
+        """As `/unload_lora_adapter` and then `/load_lora_adapter` do, or else `/flush_cache`."""
+        if self.live:
+            raise Refused("SGLang waits until the requests have ended")
+        if adapter:
+            self.loaded.pop(adapter, None)
+        else:
+            self.tree.reset()
+            self.pool.clear()
+            self.allocator.clear()
+            self.pool.reset_aux_cache_allocator()
 
     def read(self, seq: int, layer: int) -> tuple[Array, Array]:
         request = self.live[seq]

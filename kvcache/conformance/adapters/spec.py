@@ -52,11 +52,12 @@ class SpecCache(Adapter):
             self._arrays.add_pool(recurrent, pools[-1].size, is_state=True)
         self._cache = spec.Cache(pools)
         self._live: dict[int, spec.Sequence] = {}
+        self._version = 0  # of the weights. The salt has it, as this cache cannot be cleared
 
     def begin(
         self, seq: int, prompt: list[int], salt: str | None = None, adapter: str | None = None
     ) -> int:
-        self._live[seq] = self._cache.begin(prompt, salt=(salt, adapter))
+        self._live[seq] = self._cache.begin(prompt, salt=(salt, adapter, self._version))
         return len(self._live[seq])
 
     def step(self, feed: Feed) -> None:
@@ -80,6 +81,9 @@ class SpecCache(Adapter):
 
     def release(self, seq: int) -> None:
         self._live.pop(seq).release()
+
+    def reload_weights(self, adapter: str | None) -> None:
+        self._version += 1
 
     def read(self, seq: int, layer: int) -> tuple[Array, Array]:
         sequence, source = self._live[seq], self._arrays.source(layer)

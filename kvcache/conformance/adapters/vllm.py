@@ -4,11 +4,12 @@ The manager has block tables but no tensors. This adapter plays its worker: it k
 states in the blocks that the tables name, so that a wrong or reused block shows.
 """
 
+import collections
 import importlib.metadata
 import math
 from collections.abc import Mapping
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -82,7 +83,7 @@ def _setup(
 class Vllm(Adapter):
     """`rewind` is the number of draft tokens that a step verifies."""
 
-    setups = (
+    setups: ClassVar[tuple[Setup, ...]] = (
         _setup([_FULL], 4, retention=0),
         *(_setup(mix, 4, retention=every) for mix in _MIXES[1:] for every in (None, 0, 8)),
         *(_setup(mix, 4, drafts=3) for mix in _MIXES),
@@ -118,6 +119,7 @@ class Vllm(Adapter):
         self.live: dict[int, Any] = {}
         self.state_columns: dict[int, int] = {}  # where in its table a sequence's state is
         self.stalled: set[int] = set()
+        self.lora_versions: collections.Counter[str] = collections.Counter()
 
     def begin(
         self,
@@ -142,7 +144,7 @@ class Vllm(Adapter):
             sampling.SamplingParams(max_tokens=4096),
             None,
             mm_features=features,
-            lora_request=adapter and lora.LoRARequest(adapter, 1, adapter),
+            lora_request=adapter and lora.LoRARequest(adapter, 1, self._lora_path(adapter)),
             cache_salt=salt,
             block_hasher=self.hasher,
         )
@@ -153,6 +155,16 @@ class Vllm(Adapter):
         self._copy_blocks()
         request.num_computed_tokens, self.live[seq] = hit, request
         return int(hit)
+
+    def _lora_path(self, adapter: str) -> str:
+        return f"{adapter}/{self.lora_versions[adapter]}"
+
+    def reload_weights(self, adapter: str | None) -> None:
+        """As `/v1/load_lora_adapter` does, or else `/reset_prefix_cache`."""
+        if adapter:
+            self.lora_versions[adapter] += 1
+        elif self.live or not self.manager.reset_prefix_cache():
+            raise Refused("requests are running")
 
     def step(self, feed: Feed) -> None:
         request, stop = self.live[feed.seq], feed.start + len(feed.tokens)
@@ -240,3 +252,13 @@ class Vllm(Adapter):
     def _slots(self, seq: int, layer: int, start: int, stop: int) -> tuple[Array, Array]:
         columns, offsets = np.divmod(np.arange(start, stop), self.sizes[layer])
         return self._table(seq, layer)[columns], offsets
+
+
+class VllmSamePath(Vllm):
+    """A LoRA adapter's new weights are loaded from where its old ones were."""
+
+    setups = Vllm.setups[:1]
+    examples = 40
+
+    def _lora_path(self, adapter: str) -> str:
+        return adapter
