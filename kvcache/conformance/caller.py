@@ -17,6 +17,8 @@ class Caller:
         self.setup, self.live = runner.setup, runner.live
         self.prompts = Prompts(runner.setup, features, random)
         self.focus: int | None = None
+        description = runner.description
+        self._needs_prompts = "prompt" in description.features and not description.empty_sequences
         self._names = itertools.count()
         self._options: dict[int, dict[str, Any]] = {}
 
@@ -33,6 +35,8 @@ class Caller:
             self.prompts.remember(self.live[seq], self._options.get(seq, {}), list(more))
 
     def prompt(self) -> Prompt:
+        if self._needs_prompts and "prompt" not in self.features:
+            return self.prompts.stranger(self.prompts.size())  # so that nothing is reused
         live = [(model.tokens, self._options.get(seq, {})) for seq, model in self.live.items()]
         return self.prompts.related(live)
 

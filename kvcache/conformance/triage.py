@@ -1,5 +1,7 @@
 """Tell new faults from known ones, and shrink the new into findings."""
 
+import re
+
 from kvcache.conformance import targets
 from kvcache.conformance.adapter import Setup
 from kvcache.conformance.engine import Engine
@@ -72,8 +74,10 @@ class Triage:
 
         One fault can break several rules, so the rule counts only where little else is known.
         """
-        if known.rule == violation.rule == "crash" and known.actual == violation.actual:
-            return True
+        if known.rule == violation.rule == "crash":
+            ours, theirs = _origin(known.actual), _origin(violation.actual)
+            if ours or theirs or known.actual == violation.actual:
+                return ours == theirs
         needs = self._ingredients(known.operations)
         rule_counts = needs <= BASIC or known.rule in _FATAL or violation.rule in _FATAL
         missing = (needs if rule_counts else needs - BASIC) - self._ingredients(script)
@@ -134,7 +138,7 @@ class Triage:
     def _same(self, a: Finding, b: Finding) -> bool:
         """Whether two shrunk findings tell one story: the same error, or rule and features."""
         if a.rule == b.rule == "crash":
-            return bool(a.actual == b.actual)
+            return bool((_origin(a.actual) or a.actual) == (_origin(b.actual) or b.actual))
         ours, theirs = self._ingredients(a.operations), self._ingredients(b.operations)
         return a.rule == b.rule and (
             ours == theirs or ((ours < theirs or theirs < ours) and a.setup == b.setup)
@@ -142,3 +146,9 @@ class Triage:
 
     def _complexity(self, finding: Finding) -> tuple[int, int]:
         return len(self._ingredients(finding.operations)), len(finding.operations)
+
+
+def _origin(crash: str) -> tuple[str, ...] | None:
+    """An error's type and line. Its message is left out, as it often has sizes that vary."""
+    found = re.fullmatch(r"(\w+): .* \((.+:\d+)\)", crash, re.DOTALL)
+    return found.groups() if found else None

@@ -34,6 +34,36 @@ def test_a_cache_with_no_empty_sequence_is_never_shown_one():
     assert rules(NeverEmpty, empty_sequences=True) == ["crash"]
 
 
+def test_a_cache_that_needs_prompts_is_still_stepped_when_reuse_is_left_out():
+    report = conformance.check(type("Local", (NeverEmpty,), {}), examples=2, without=["prompt"])
+    assert report.operations["step"]["done"] > 10
+    assert not report.findings, report
+
+
+class CrashesTwice(Adapter):
+    """Both errors need the same operations, and one has a size in its message."""
+
+    setups = (Setup([kv.Attention(1, 4)]),)
+    examples = 20
+
+    def begin(self, seq):
+        pass
+
+    def step(self, feed):
+        pass
+
+    def batch(self, feeds):
+        if len(feeds) == 1:
+            raise ValueError(f"cannot pad {len(feeds[0].tokens)} tokens")
+        raise IndexError("a second sequence")
+
+
+def test_errors_are_told_apart_by_where_they_are_raised():
+    report = conformance.check(type("Local", (CrashesTwice,), {}), examples=40)
+    kinds = sorted(finding.actual.partition(":")[0] for finding in report.findings)
+    assert kinds == ["IndexError", "ValueError"]
+
+
 class Streaming(Adapter):
     """A window of 4 behind 2 sinks, and a state, with drafts."""
 
