@@ -75,7 +75,13 @@ def test_openvino_goes_wrong_only_on_a_hybrid_model():
 
 @pytest.mark.parametrize(
     ("engine", "present", "mended"),
-    [("llama_cpp", 8, 0), ("transformers", 4, 0), ("mlx_lm", 3, 0), ("openvino", 2, 2)],
+    [
+        ("llama_cpp", 8, 0),
+        ("llama_cpp_python", 1, 0),
+        ("transformers", 4, 0),
+        ("mlx_lm", 3, 0),
+        ("openvino", 2, 2),
+    ],
 )
 def test_each_listed_fault_is_confirmed_by_the_engine_alone(engine, present, mended):
     script = Path(__file__).parents[2] / "docs" / "findings" / f"{engine}_faults.py"
