@@ -102,7 +102,7 @@ class Triage:
 
         def failing(where: Setup, candidate: Script) -> Script | None:
             ran, wrong = self._run(where, candidate)
-            return ran if wrong and wrong.rule == violation.rule else None
+            return ran if wrong and _is_like(wrong, violation) else None
 
         def shrunk_in(where: Setup, script: Script) -> Script:
             ways = self._protocol.simplifications
@@ -121,7 +121,7 @@ class Triage:
 
         ran, wrong = self._run(simplest, small)
         shrunk = whole  # if the engine is not repeatable
-        if wrong and wrong.rule == violation.rule:
+        if wrong and _is_like(wrong, violation):
             shrunk = self._finding(simplest, ran, wrong)
         self._originals.append((shrunk, whole))
         return shrunk
@@ -146,6 +146,11 @@ class Triage:
 
     def _complexity(self, finding: Finding) -> tuple[int, int]:
         return len(self._ingredients(finding.operations)), len(finding.operations)
+
+
+def _is_like(a: Violation, b: Violation) -> bool:
+    """Shrinking keeps this, or it would turn a rare error into one that is easier to cause."""
+    return a.rule == b.rule and (a.rule != "crash" or _origin(a.actual) == _origin(b.actual))
 
 
 def _origin(crash: str) -> tuple[str, ...] | None:

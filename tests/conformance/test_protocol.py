@@ -44,22 +44,19 @@ class CrashesTwice(Adapter):
     """Both errors need the same operations, and one has a size in its message."""
 
     setups = (Setup([kv.Attention(1, 4)]),)
-    examples = 20
+    enlarged_capacity = 0
 
     def begin(self, seq):
         pass
 
     def step(self, feed):
-        pass
-
-    def batch(self, feeds):
-        if len(feeds) == 1:
-            raise ValueError(f"cannot pad {len(feeds[0].tokens)} tokens")
-        raise IndexError("a second sequence")
+        if len(feed.tokens) % 2:
+            raise ValueError(f"cannot pad {len(feed.tokens)} tokens")
+        raise IndexError("an even count")
 
 
 def test_errors_are_told_apart_by_where_they_are_raised():
-    report = conformance.check(type("Local", (CrashesTwice,), {}), examples=40)
+    report = conformance.check(type("Local", (CrashesTwice,), {}), examples=15)
     kinds = sorted(finding.actual.partition(":")[0] for finding in report.findings)
     assert kinds == ["IndexError", "ValueError"]
 
