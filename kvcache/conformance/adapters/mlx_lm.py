@@ -45,9 +45,12 @@ class MlxLm(Adapter):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self.prompt_cache = caches.LRUPromptCache(_ENTRIES)
+        self.prompt_cache = self._new_prompt_cache(_ENTRIES)
         self.live: dict[int, list[Any]] = {}
         self.keys: dict[int, tuple[str | None, list[int]]] = {}  # the model, and the tokens
+
+    def _new_prompt_cache(self, entries: int) -> Any:
+        return caches.LRUPromptCache(entries)
 
     def _layer(self, layer: Layer) -> Any:
         if not isinstance(layer, Attention):
@@ -75,9 +78,10 @@ class MlxLm(Adapter):
     def batch(self, feeds: list[Feed]) -> list[dict[int, Any]]:
         """As its batch generator does: merge the sequences, pad their tokens, and part them."""
         columns = list(zip(*(self.live[feed.seq] for feed in feeds), strict=True))
-        if self.setup.sinks or not all(hasattr(column[0], "merge") for column in columns):
+        merges = [self._merge_function(column[0]) for column in columns]
+        if self.setup.sinks or not all(merges):
             raise Refused("the server would not batch these layers")
-        merged = [column[0].merge(column) for column in columns]
+        merged = [merge(column) for merge, column in zip(merges, columns, strict=True)]
         lengths = [len(feed.tokens) for feed in feeds]
         padding = [max(lengths) - length for length in lengths]
         padded = merged if any(padding) else []
@@ -90,6 +94,9 @@ class MlxLm(Adapter):
             self.live[feed.seq] = [layer.extract(row) for layer in merged]
             self.keys[feed.seq][1].extend(feed.tokens)
         return out
+
+    def _merge_function(self, layer: Any) -> Any:
+        return getattr(layer, "merge", None)
 
     def _forward(self, layers: list[Any], feeds: list[Feed]) -> list[dict[int, Any]]:
         results: list[dict[int, Any]] = [{} for _ in feeds]

@@ -104,6 +104,17 @@ class Vllm(Adapter):
         super().__init__(setup)
         self.sizes = setup.options.get("block_sizes", [setup.block_size] * len(setup.layers))
         blocks = 1 + sum(setup.capacity // size for size in self.sizes)  # the first is null
+        self.manager = self._new_manager(blocks)
+        utils.init_none_hash(sha256 := hashing.get_hash_fn_by_name("sha256"))
+        self.hasher = utils.get_request_block_hasher(setup.block_size, sha256)
+        self.rows = np.zeros((blocks, max(self.sizes), 2, 1, _DIM), np.float32)
+        self.live: dict[int, Any] = {}
+        self.state_columns: dict[int, int] = {}  # where in its table a sequence's state is
+        self.stalled: set[int] = set()
+        self.lora_versions: collections.Counter[str] = collections.Counter()
+
+    def _new_manager(self, blocks: int) -> Any:
+        setup = self.setup
         groups = [
             group(number, layer, self.sizes[number], setup.rewind)
             for number, layer in enumerate(setup.layers)
@@ -112,14 +123,7 @@ class Vllm(Adapter):
         config = interface.KVCacheConfig(
             blocks, [], groups, prefix_cache_retention_interval=retention
         )
-        self.manager = core.KVCacheManager(config, 4096, math.lcm(*self.sizes), setup.block_size)
-        utils.init_none_hash(sha256 := hashing.get_hash_fn_by_name("sha256"))
-        self.hasher = utils.get_request_block_hasher(setup.block_size, sha256)
-        self.rows = np.zeros((blocks, max(self.sizes), 2, 1, _DIM), np.float32)
-        self.live: dict[int, Any] = {}
-        self.state_columns: dict[int, int] = {}  # where in its table a sequence's state is
-        self.stalled: set[int] = set()
-        self.lora_versions: collections.Counter[str] = collections.Counter()
+        return core.KVCacheManager(config, 4096, math.lcm(*self.sizes), setup.block_size)
 
     def begin(
         self,
