@@ -27,7 +27,7 @@ OPTIONS = "model", *_COUNTS
 
 
 def add_arguments(group: argparse._ActionsContainer) -> None:
-    group.add_argument("--model", help="needed only where the server has several")
+    group.add_argument("--model", help="needed only where the server has several, and no default")
     for name, words in _COUNTS.items():
         flag = f"--{name.replace('_', '-')}"
         group.add_argument(flag, type=options.count, metavar="N", help=words)
@@ -70,6 +70,9 @@ def _title(report: Report) -> str:
 
 
 def _show(report: Report, spent: Budget) -> None:
+    """The scripts are long, so they come first, and the verdict is what stays on the screen."""
+    for number, finding in enumerate(report.findings, 1):
+        print(output.plain(f"# This shows finding {number} without kvcache.\n{finding.script}"))
     output.say(
         f"{_title(report)} at {report.endpoint}: {spent.requests:,} requests, "
         f"{spent.tokens:,} tokens, {spent.seconds:.0f} s. "
@@ -79,13 +82,14 @@ def _show(report: Report, spent: Budget) -> None:
     output.say()
     rows = (_row(each, report.reuse_measured_by == COUNT) for each in report.probes)
     output.table(["probe", "warm output", "hits", "prompt", "reused"], rows, left=2)
+    output.say("A ? is what could not be told. Output counts only where the cache was seen to hit.")
     for number, finding in enumerate(report.findings, 1):
         output.say()
         output.say(f"Finding {number} ({finding.rule}): {finding.probe}")
         output.say(finding.message, "  ")
         if finding.rule == "logits":
             print(output.plain(f"  cold: {finding.expected!r}\n  warm: {finding.actual!r}"))
-        print(output.plain(f"\n# This shows it without kvcache.\n{finding.script}"), end="")
+        output.say("A script that shows it is printed above.", "  ")
     output.say()
     for line in report.approximations:
         output.say(line)

@@ -80,7 +80,8 @@ class Agenda:
         return Probe("shuffle", probes.shuffle, (min(self.prompt, _SHORT_RECITAL),))
 
     def resend_often(self) -> Probe:
-        return Probe("resend, the sixth time", probes.resend_often, (self.prompt, 6))
+        """It differs from `resend` in nothing else: a window can survive a shorter answer."""
+        return Probe("resend, the sixth time", probes.resend_often, (*self.resend().arguments, 6))
 
     def long_answer(self) -> Probe:
         answer = min(self.answer, max(int(0.97 * self.context) - self.prompt, 1))

@@ -1,5 +1,6 @@
 """Work out which server is at a URL, which model to ask for, and which fields it takes."""
 
+import contextlib
 import itertools
 import re
 from collections.abc import Iterator, Sequence
@@ -41,6 +42,7 @@ class Endpoint:
 class Server:
     name: str
     version: str
+    model: str | None
     main: Endpoint
     """The one that is judged: chat, if the server has it."""
     raw: Endpoint | None
@@ -58,7 +60,9 @@ class _Candidate(NamedTuple):
 def discover(connection: Connection, model: str | None) -> Server:
     failures = []
     for candidate in _candidates(connection):
-        chosen, endpoints = model or _only_model(connection, candidate), []
+        default = None if model else _default_model(connection, candidate)
+        chosen = None if default else model or _only_model(connection, candidate)
+        endpoints = []
         for dialect, base in candidate.routes:
             try:
                 endpoints.append(_negotiate(connection, dialect, base, chosen))
@@ -72,7 +76,7 @@ def discover(connection: Connection, model: str | None) -> Server:
                 failures.append((is_absent, cause))
         if endpoints:
             raw = None if endpoints[-1].dialect.is_chat else endpoints[-1]
-            return Server(candidate.name, candidate.version, endpoints[0], raw)
+            return Server(candidate.name, candidate.version, default or chosen, endpoints[0], raw)
     _, cause = min(failures, key=lambda failure: failure[0])
     raise InvalidInputError(f"{connection.origin} gives no completion: {cause}")
 
@@ -169,6 +173,24 @@ def _names(listed: Any, key: str) -> list[str]:
 
 def _field(value: Any, kind: type) -> Any:
     return value if isinstance(value, kind) else kind()
+
+
+def _default_model(connection: Connection, server: _Candidate) -> str | None:
+    """The model that answers a request that names none, if the server takes such a request.
+
+    Some servers, such as mlx_lm.server, list every model on their disk, and unload the one that
+    they serve when a request names another. So we name one only if we must, or are told to.
+    """
+    if server.name != OTHER or not server.models:
+        return None
+    for dialect, base in server.routes:
+        endpoint = Endpoint(dialect, base + dialect.path, dialect.lengths[0], {})
+        body = dialects.build_body(endpoint.form(), ["Hello"], 1)
+        with contextlib.suppress(BadReply):
+            found = connection.post(endpoint.path, body, tokens=32, seconds=0).found
+            dialect.reply(found)
+            return _field(found.get("model"), str) or "its default model"
+    return None
 
 
 def _only_model(connection: Connection, server: _Candidate) -> str | None:

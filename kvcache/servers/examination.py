@@ -27,7 +27,7 @@ class Examination:
 
     def __init__(self, client: Client) -> None:
         self._client, server, safe = client, client.server, client.connection.safe
-        model = server.main.fields.get("model")
+        model = server.model
         self.report = Report(
             server.name, safe(server.version), model and safe(model), safe(server.main.path)
         )

@@ -20,9 +20,9 @@ def resend(ask, text, size, answer):
     return [(first, ask(prompt))]
 
 
-def resend_often(ask, text, size, times):
+def resend_often(ask, text, size, answer, times):
     prompt = text(size)
-    first, *_ = [ask(prompt) for _ in range(times)]
+    first, *_ = [ask(prompt, tokens=answer) for _ in range(times)]
     return [(first, ask(prompt))]
 
 

@@ -123,9 +123,10 @@ class OutputCheck:
         if unsure := self._runs_with(Verdict.UNSURE):
             reason = f"the output of {unsure[0].probe.name} differed, too seldom or little to judge"
             return Question(Answer.UNKNOWN, reason, RUN_AGAIN), None
-        if proof := self._proof():
-            place = "anywhere in" if self._is_whole(proof.probe) else "spread over"
-            reason = f"as in a cold run, where a change to 5% of the words {place} a prompt showed"
+        if self._proof():
+            reason = (
+                "as in a cold run, where a change to 5% of the words anywhere in a prompt showed"
+            )
             return Question(Answer.SOUND, reason), None
         return self._why_not_known(), None
 
@@ -141,6 +142,13 @@ class OutputCheck:
         if not any(self.was_hit(self._runner.runs[name]) for name in self._planted):
             reason = "the prompts that would show a small fault were not seen to hit the cache"
             return Question(Answer.UNKNOWN, reason, "run it again once a resend is reused")
+        if self._planted.get(self._agenda.recital(is_long=True).name):
+            return Question(
+                Answer.UNKNOWN,
+                "no warm answer was wrong, but only long prompts were seen to hit the cache, and "
+                "this model's answer does not show a change to 5% of one",
+                "have the server count reused tokens and give logprobs, or cache smaller blocks",
+            )
         return Question(
             Answer.UNKNOWN,
             "no warm answer was wrong, but a change to 5% of a prompt does not stand out from how "
@@ -196,13 +204,9 @@ class OutputCheck:
         """
         *turns, last = reference.turns
         label, *words = last.split(" ")
-        if self._is_whole(probe):
-            count = max(round(len(words) / _PLANTED_ONE_IN), 1)
-            start = round(place * (len(words) - count - 1))
-            places = range(start, start + count)
-        else:  # the answer recites only the start
-            places = range(round(place * 8), len(words) - 1, _PLANTED_ONE_IN)
-        for at in places:
+        count = max(round(len(words) / _PLANTED_ONE_IN), 1)
+        start = round(place * (len(words) - count - 1))
+        for at in range(start, start + count):
             words[at] = self._client.text.other_word(words[at])
         turns.append(" ".join([label, *words]))
         tokens = reference.tokens_asked
@@ -260,10 +264,6 @@ class OutputCheck:
 
     def _is_resend_steady(self) -> bool:
         return habit(self._runner.run_of(self._agenda.resend())) is Habit.ALWAYS
-
-    def _is_whole(self, probe: Probe) -> bool:
-        """Whether its answer depends on every stretch of its prompt."""
-        return probe != self._agenda.recital(is_long=True)
 
     def _restarted(self, prompt: str) -> str:
         """With another sixth letter. The very first token matters far more than any other."""

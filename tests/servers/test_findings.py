@@ -48,6 +48,7 @@ def test_a_templates_fault_names_the_part_of_the_chat_that_it_moves(check):
         ({"template": "moves the system text", "raw_bypasses_cache": True}, "template"),
         ({"template": "tells the time"}, "template"),
         ({"fault": "no way back"}, "no checkpoint"),
+        ({"fault": "tight window"}, "no checkpoint"),
         ({"replicas": 2, "is_round_robin": True}, "replicas"),
         ({"fault": "no cache", "context": 4096, "seconds_a_token": 3e-5}, None),
     ],
@@ -83,6 +84,13 @@ def test_a_fault_does_not_raise_the_limit_that_it_is_judged_by(check):
 def test_rounding_that_would_hide_a_small_fault_is_not_known_rather_than_sound(check):
     status, report = check(Toy(**QUANTISED | {"noise": 0.4, "fault": "5% stale"}), *MAIN_PROBES)
     assert (status, answers(report)) == (2, ["sound", "sound", "not known"])
+
+
+def test_a_stale_stretch_that_a_long_prompts_answer_ignores_is_not_passed(check):
+    toy = Toy(**BLOCKS | {"block": 1600, "fault": "5% stale", "heeds": 400})
+    status, report = check(toy, "--max-requests", 140)
+    assert (status, answers(report)) == (2, ["sound", "sound", "not known"])
+    assert "only long prompts" in report["questions"]["warm output"]["reason"]
 
 
 def test_replicas_are_reported_as_hits_out_of_tries(check):

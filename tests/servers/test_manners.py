@@ -36,6 +36,12 @@ def test_a_model_is_needed_only_among_several(cli, check):
     assert check(Toy(models=["a", "b"]), "--model", "b", "--max-requests", 30)[1]["model"] == "b"
 
 
+def test_a_server_with_a_default_model_is_never_made_to_load_another(check):
+    toy = Toy(models=["on disk", "served"], default_model="served")
+    assert check(toy, "--max-requests", 40)[1]["model"] == "served"
+    assert not any("model" in each for each in toy.requests)
+
+
 @pytest.mark.parametrize("cuts_in_silence", [False, True])
 @pytest.mark.parametrize("context", [200, 1024])
 def test_a_small_context_gets_shorter_probes(check, context, cuts_in_silence):

@@ -22,6 +22,8 @@ class Toy:
     """What another order of summing does to the logits."""
     is_smooth: bool = False
     """Whether a small change to a prompt moves the logits a little, as in a transformer."""
+    heeds: int | None = None
+    """How many of a prompt's first tokens its answer depends on, if not all."""
     samples: bool = False
     template: str = "appends"  # or "moves the system text", "tells the time"
     block: int = 1
@@ -42,6 +44,8 @@ class Toy:
     base: str = "/v1"
     paths: tuple = ("/completions", "/chat/completions")
     models: tuple = ("toy",)
+    default_model: str | None = None
+    """The one that answers a request that names none."""
     key: str | None = None
     intercept: object = None
     """Given a POST's number, it may give a (status, headers, bytes) to answer with."""
@@ -56,8 +60,8 @@ class Toy:
 
     def answer(self, path, body):
         is_chat, length = "chat" in path, body.get("max_tokens") or body["max_completion_tokens"]
-        if body.get("model", self.models[0]) not in self.models:
-            return 404, {"error": {"message": f"no model {body['model']}"}}
+        if (model := body.get("model", self.default_model)) not in self.models:
+            return 404, {"error": {"message": f"no model {model}"}}
         if wait := self._wait():
             return 429, {"error": {"message": "slow down"}}, {"Retry-After": wait}
         if self.refuses and self.refuses(path, body):
@@ -78,7 +82,7 @@ class Toy:
         if self.count and (reused or self.count != "if any"):
             said = {"zero": 0, "all": len(prompt)}.get(self.count, reused)
             usage["prompt_tokens_details"] = {"cached_tokens": said}
-        return 200, {"choices": [choice], "usage": usage}
+        return 200, {"model": model, "choices": [choice], "usage": usage}
 
     def _complete(self, prompt, length, salt):
         turn = len(self.requests) if self.is_round_robin else self._random.randrange(self.replicas)
@@ -92,7 +96,7 @@ class Toy:
         if self.fault == "batch leak" and is_back and self._overlaps():
             seen = toy_model.stale(seen, 0.5)
         noise, seed = (2, self._random.getrandbits(30)) if self.samples else (self.noise, reused)
-        text, rows = toy_model.generate(seen, length, self.is_smooth, noise, seed)
+        text, rows = toy_model.generate(seen[: self.heeds], length, self.is_smooth, noise, seed)
         cache.keep(prompt, text, salt)
         return text, rows, reused
 

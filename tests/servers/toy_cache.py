@@ -61,8 +61,8 @@ class ToyCache:
         if entry.text[:8] != prompt[:8]:
             return 0
         match = _shared_length(entry.text, prompt[:-1])
-        spare = {"window": _WINDOW, "no way back": 0}.get(self.fault, len(entry.text))
-        return match if len(entry.text) - match <= spare else 0
+        spare = {"window": _WINDOW, "tight window": 2, "no way back": 0}
+        return match if len(entry.text) - match <= spare.get(self.fault, len(entry.text)) else 0
 
 
 def _shared_length(*texts):
