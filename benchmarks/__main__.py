@@ -20,6 +20,7 @@ from benchmarks import (
     oracle,
     prefixes,
     quality,
+    real_verdicts,
     schedulers,
     soak,
     startup,
@@ -38,7 +39,7 @@ BENCHMARKS = {
         *(attention.turns, attention.threads, attention.prefill, codecs.bandwidth),
         *(codecs.quantise, codecs.dequantise, prefixes.prefixes),
         *(bookkeeping.crowd, bookkeeping.index, bookkeeping.step, steps.batches, steps.tables),
-        *(crowds.growth, startup.startup, soak.soak),
+        *(crowds.growth, startup.startup, soak.soak, real_verdicts.real_verdicts),
         *(quality.quality, attach.attach, attach.cuts, store.store, store.document),
         *(
             conversations.conversations,

@@ -4,6 +4,7 @@ A `model` is a GGUF file, or the architecture of a tiny one with random weights.
 """
 
 import contextlib
+import json
 import os
 import signal
 import subprocess
@@ -56,6 +57,14 @@ def transformers_serve(folder, *options):
     model = served_models.write_folder(folder / "model")
     program = Path(sys.executable).with_name("transformers")
     return _serving([program, "serve", model, "--device", "cpu", *options], folder)
+
+
+def check(url, *options):
+    """The report of `kvcache check URL --json`, with its exit `status` added."""
+    command = sys.executable, "-m", "kvcache", "check", url, "--json", *map(str, options)
+    ended = subprocess.run(command, capture_output=True, text=True)
+    assert ended.stdout, ended.stderr
+    return json.loads(ended.stdout) | {"status": ended.returncode}
 
 
 def _gguf(folder, model):

@@ -9,8 +9,21 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 
+from tests.integration.model_servers import llama_server
+
 STALE_SHARE = 0.05
 COUNTS = "usage", "timings", "tokens_evaluated", "tokens_cached"
+
+
+@contextlib.contextmanager
+def stale_llama_server(folder, model):
+    (folder / "twin").mkdir(exist_ok=True)
+    with (
+        llama_server(folder, model) as url,
+        llama_server(folder / "twin", model) as twin_url,
+        stale_proxy(url, twin_url) as proxy_url,
+    ):
+        yield proxy_url
 
 
 @contextlib.contextmanager

@@ -1,7 +1,7 @@
+"""`kvcache plan` beside what real servers allocate and log."""
+
 import json
 import re
-import subprocess
-import sys
 
 import httpx
 import pytest
@@ -20,40 +20,6 @@ def run(cli):  # noqa: F811
         return status, json.loads(out)
 
     return run
-
-
-@pytest.mark.parametrize(("server", "name"), [(llama_server, "llama-server"), (ollama, "Ollama")])
-def test_full_attention_gives_no_finding_on_five_seeds(run, tmp_path, server, name):
-    with server(tmp_path, "llama") as url:
-        for seed in range(5):
-            status, report = run("check", url, "--seed", seed)
-            assert (status, report["server"], report["findings"]) == (0, name, [])
-            assert {each["output"] for each in report["probes"]} == {"same"}
-            assert all(each["reused_tokens"] > 1000 for each in report["probes"][:3])
-    assert run("plan", "--log", tmp_path / "log")[0] == 0
-
-
-def test_llama_servers_checkpoints_keep_a_window_models_resends(run, tmp_path):
-    with llama_server(tmp_path, "gemma3") as url:
-        assert run("check", url)[1]["findings"] == []
-
-
-@pytest.mark.parametrize(
-    ("server", "options", "advice"),
-    [(llama_server, ["--ctx-checkpoints", 0, "-lv", 4], "--ctx-checkpoints"), (ollama, [], "0.30")],
-)
-def test_a_window_model_loses_reuse(run, tmp_path, server, options, advice):
-    with server(tmp_path, "gemma3", *options) as url:
-        status, report = run("check", url)
-        finding = report["findings"][-1]
-        script = subprocess.run(
-            [sys.executable, "-IS", "-c", finding["script"]], capture_output=True
-        )
-    assert (status, {each["rule"] for each in report["findings"]}) == (1, {"reuse"})
-    assert (finding["probe"], advice in finding["message"]) == ("resend after a long answer", True)
-    assert (script.returncode, len(script.stdout.splitlines())) == (0, 2)
-    status, log = run("plan", "--log", tmp_path / "log")
-    assert (status, any("window" in each for each in log["findings"])) == (1, True)
 
 
 @pytest.mark.parametrize(("flash", "status"), [("on", 0), ("off", 1)])
