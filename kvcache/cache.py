@@ -29,6 +29,7 @@ from kvcache.step import Step
 from kvcache.table import Table
 from kvcache.tensors.layout import CacheLayout
 from kvcache.tensors.pools import Tensors
+from kvcache.tensors.transfer import Transfer, TransferError
 
 if TYPE_CHECKING:  # pictures and storage are imported when they are first used
     from kvcache.pictures.canvas import Picture
@@ -62,6 +63,7 @@ class Cache:
         tensors: "external" if your engine keeps the keys, values and states, and asks each step
             where they go. False for bookkeeping only, in which nobody keeps any.
         page_size: with external tensors, the cells in a page. Reuse is still to the token.
+        transfer: with external tensors, reads and writes their rows for files and a store.
         threads: for long attention; by default one a processor. The result is the same.
         model_id: a name for the weights that the rows come from. Saving and a store need one.
         store: a folder or a `redis://` URL that keeps released prefixes for any process.
@@ -87,6 +89,7 @@ class Cache:
         eviction: str = Settings.eviction,
         tensors: bool | Literal["external"] = Settings.tensors,
         page_size: int = Settings.page_size,
+        transfer: Transfer | None = Settings.transfer,
         threads: int | None = Settings.threads,
         model_id: str | None = Settings.model_id,
         store: str | os.PathLike[str] | None = Settings.store,
@@ -108,6 +111,7 @@ class Cache:
             eviction=eviction,
             tensors=tensors,
             page_size=page_size,
+            transfer=transfer,
             threads=threads,
             model_id=model_id,
             store=store,
@@ -119,16 +123,16 @@ class Cache:
             pools = [Pool(each) for each in layout.pools]
             self._tensors = Tensors(layout, pools)
         self._empty_pools = [layout.stats(each) for each in layout.pools]
+        policies = partial(default_policies, settings, has_state=bool(layout.recurrent))
+        self._books = Manager(pools, settings, policies)
+        # `gate.change(books.f, x)` is `books.f(x)`, made safe against threads and Ctrl-C.
+        self._gate = Gate(self._books)
         self._store = None
         if store is not None:
             from kvcache.storage.sync import StoreSync
 
-            self._store = StoreSync(self._tensors)
-        policies = partial(default_policies, settings, has_state=bool(layout.recurrent))
-        self._books = Manager(pools, settings, policies, self._store)
-        # `gate.change(books.f, x)` is `books.f(x)`, made safe against threads and Ctrl-C.
-        self._gate = Gate(self._books)
-        self._new_sequence = partial(Sequence, self._gate, self._tensors)
+            self._store = StoreSync(self._gate, self._tensors)
+        self._new_sequence = partial(Sequence, self._gate, self._tensors, self._store)
         self._new_step = partial(Step, self._gate, self._tensors)
 
     @property
@@ -171,6 +175,8 @@ class Cache:
             prompt, salt, adapter, media, positions, bidirectional, reuse_at_most
         )
         due = inputs.lengths("checkpoint_at", checkpoint_at)
+        if self._store:
+            return self._store.begin(self._new_sequence, checked, due)
         return self._gate.create_handle(self._new_sequence, self._books.begin, checked, due)
 
     def peek(
@@ -253,7 +259,7 @@ class Cache:
     def load(self, path: str | os.PathLike[str]) -> Sequence:
         """The sequence that `Sequence.save` wrote. A file that is refused changes nothing."""
         self._gate.read(self._books.require_open)
-        self._tensors.require_own("load")
+        self._tensors.require_transfer("load")
         from kvcache.storage import disk, saved_sequence
         from kvcache.storage.signature import signature
 
@@ -262,7 +268,7 @@ class Cache:
             saved = disk.load(file, saved_sequence.KIND)
             restore = partial(saved_sequence.restore, self._books, self._tensors)
             return self._gate.create_handle(self._new_sequence, restore, model, saved)
-        except CacheFullError:
+        except (CacheFullError, TransferError):
             raise
         except KVCacheError as error:
             raise type(error)(f"{file} {error}") from None
@@ -273,7 +279,8 @@ class Cache:
             self._store.flush()
 
     def stats(self) -> Stats:
-        return self._gate.read(self._books.stats, self._empty_pools)
+        errors = self._store.errors if self._store else 0
+        return self._gate.read(self._books.stats, self._empty_pools, errors)
 
     def picture(self, *parts: str) -> "Picture":
         """The cache as it is now: text when printed, and SVG in a notebook.
@@ -295,9 +302,10 @@ class Cache:
     def close(self) -> None:
         """Abort the open step, release every sequence, `flush`, and give the memory back."""
         self._gate.change(self._books.close)
-        self._tensors.close()
         if self._store:
             self._store.close()
+        self.clear()
+        self._tensors.close()
 
     def __enter__(self) -> Self:
         self._gate.read(self._books.require_open)

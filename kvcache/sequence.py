@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from types import MappingProxyType
-from typing import NoReturn, Self
+from typing import TYPE_CHECKING, NoReturn, Self
 
 from kvcache._util import inputs
 from kvcache._util.arrays import Floats, Ints, Ints32, read_only
@@ -18,6 +18,9 @@ from kvcache.reuse import Reuse
 from kvcache.tensors.kernels.rope import rotated
 from kvcache.tensors.pools import Tensors
 
+if TYPE_CHECKING:  # storage is imported when it is first used
+    from kvcache.storage.sync import StoreSync
+
 _MOST = inputs.MAX_ID
 
 
@@ -28,8 +31,11 @@ class Sequence:
     its release, its tokens, positions and `reuse` can still be read.
     """
 
-    def __init__(self, gate: Gate, tensors: Tensors, state: SequenceState) -> None:
+    def __init__(
+        self, gate: Gate, tensors: Tensors, store: "StoreSync | None", state: SequenceState
+    ) -> None:
         self._gate, self._books, self._tensors, self._state = gate, gate.manager, tensors, state
+        self._store = store
 
     def __len__(self) -> int:
         return self._state.length
@@ -139,7 +145,7 @@ class Sequence:
 
     def fork(self) -> "Sequence":
         """A second sequence with the same past and the same prompt left. It copies no tensor."""
-        wrap = partial(Sequence, self._gate, self._tensors)
+        wrap = partial(Sequence, self._gate, self._tensors, self._store)
         return self._gate.create_handle(wrap, self._books.fork, self._state)
 
     def checkpoint(self) -> None:
@@ -169,7 +175,7 @@ class Sequence:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write all that `Cache.load` needs to go on from here. The file appears whole or not."""
-        self._tensors.require_own("save")
+        self._tensors.require_transfer("save")
         from kvcache.storage import disk, saved_sequence
 
         file, to_record = disk.path_from("the file", path), saved_sequence.to_record
@@ -181,7 +187,7 @@ class Sequence:
         `keep=False` adds no checkpoint and stores nothing, which suits a dead beam. Releasing
         twice is harmless.
         """
-        self._gate.change(self._books.release, self._state, inputs.flag("keep", keep))
+        self._release(inputs.flag("keep", keep), abort_step=False)
 
     def __enter__(self) -> Self:
         self._live()
@@ -189,7 +195,13 @@ class Sequence:
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         # A step that `error` left open is aborted, so that a refused release does not hide it.
-        self._gate.change(self._books.release, self._state, True, error is not None)
+        self._release(keep=True, abort_step=error is not None)
+
+    def _release(self, keep: bool, abort_step: bool) -> None:
+        if self._store:
+            self._store.release(self._state, keep, abort_step)
+        else:
+            self._gate.change(self._books.release, self._state, keep, abort_step)
 
     def _live(self) -> SequenceState:
         self._gate.read(self._state.require_live)

@@ -28,7 +28,9 @@ def check(manager: Manager) -> None:
         cached = (
             [in_tree] if pool is tree.array else [c.spans[pool].cells for c in checkpoints.kept]
         )
-        pool.check([pages for each in manager.live for pages in each.pages_in(pool)], cached)
+        live = [pages for each in manager.live for pages in each.pages_in(pool)]
+        live += [each[pool].pages for each in manager.prefixes.incoming.values() if pool in each]
+        pool.check(live, cached)
         if not pool.is_state:
             _check_writers(manager, pool)
         _check_holders_agree(manager, pool)

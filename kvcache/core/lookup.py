@@ -1,5 +1,7 @@
 """Look a prompt up: how much of it can be reused, why not more, and whether the rest has room."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from kvcache.cells.table import BlockTable
@@ -9,6 +11,15 @@ from kvcache.core.resume import lacks_state
 from kvcache.core.sequence_state import SequenceState
 from kvcache.core.settings import Settings
 from kvcache.reuse import Reason, Reuse
+
+
+class Fetched(NamedTuple):
+    """What came of asking a store for a prompt."""
+
+    in_memory: int | None = None
+    """What memory alone would have reused, if the store has added to it."""
+    matched: int = 0
+    fault: str = ""
 
 
 class Lookup:
@@ -33,9 +44,9 @@ class Lookup:
         """New tables, which share the cells that are needed to resume."""
         return self._search.tables(self._pools, self.length)
 
-    def reuse(self, settings: Settings, stored: int = 0, from_store: int = 0) -> Reuse:
-        """A store may have matched further than memory has, up to `stored`."""
-        sequence, matched = self._sequence, max(self.cursor.length, stored)
+    def reuse(self, settings: Settings, fetched: Fetched = Fetched()) -> Reuse:  # noqa: B008
+        """A store may have matched further than memory has."""
+        sequence, matched = self._sequence, max(self.cursor.length, fetched.matched)
         allowed = min(matched, sequence.reuse_limit)
         lacking = self._search.lacking(self._pools, allowed) if self.length < allowed else []
         if not settings.prefix_caching:
@@ -48,7 +59,8 @@ class Lookup:
             reason = Reason.COLD
         else:
             reason = Reason.COMPLETE if matched == sequence.reusable_length else Reason.PARTIAL
-        return Reuse(self.length, matched, reason, from_store)
+        from_store = 0 if fetched.in_memory is None else max(self.length - fetched.in_memory, 0)
+        return Reuse(self.length, matched, reason, from_store, fetched.fault)
 
     def has_room(self, max_batch: int) -> bool:
         """Whether the rest of the prompt could be computed in chunks, beside the live sequences."""

@@ -9,12 +9,11 @@ import itertools
 import string
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import replace
-from typing import Protocol
 
 from kvcache._util import inputs
 from kvcache._util.arrays import IntList, Ints32
 from kvcache.core.batch import StepBatch
-from kvcache.core.lookup import Lookup
+from kvcache.core.lookup import Fetched, Lookup
 from kvcache.core.pools import Pool
 from kvcache.core.prefix_cache import PrefixCache
 from kvcache.core.reservation import Reservation, Target
@@ -23,41 +22,20 @@ from kvcache.core.sequence_state import IDLE, Prompt, SequenceState, Status
 from kvcache.core.settings import Settings
 from kvcache.core.tables import NO_COPIES, frozen
 from kvcache.errors import InvalidInputError, RewindError
-from kvcache.prefix.node import CheckpointReason, PrefixCursor
+from kvcache.prefix.node import CheckpointReason
 from kvcache.prefix.policy import Policies
 from kvcache.reuse import Reuse
 from kvcache.stats import PoolStats, Stats
-
-
-class Store(Protocol):
-    """A tier under the prefix cache, which outlives the process."""
-
-    @property
-    def errors(self) -> int: ...
-
-    def fetch(
-        self, prefixes: PrefixCache, sequence: SequenceState, cursor: PrefixCursor
-    ) -> tuple[int, str]:
-        """Cache what the store adds to a prompt that matches memory as far as `cursor`.
-
-        Return how far the prompt matched, if that is further than could be cached, and any fault.
-        """
-
-    def keep(self, prefixes: PrefixCache, sequence: SequenceState) -> None:
-        """Start writing a published sequence's prefix, and the checkpoints along it."""
 
 
 class Manager:
     """Owns the live sequences, the prefix cache, the open step and the counters."""
 
     def __init__(
-        self,
-        pools: list[Pool],
-        settings: Settings,
-        policies: Callable[[], Policies],
-        store: Store | None = None,
+        self, pools: list[Pool], settings: Settings, policies: Callable[[], Policies]
     ) -> None:
-        self.pools, self.settings, self._store = pools, settings, store
+        self.pools, self.settings = pools, settings
+        self.released: list[SequenceState] = []  # those that a store has yet to take
         self.live: dict[SequenceState, None] = {}  # a set, in a repeatable order
         self.prefixes = PrefixCache(pools, self.live, settings, policies)
         self.step: StepBatch | None = None
@@ -71,14 +49,15 @@ class Manager:
 
     def begin(self, prompt: Prompt, checkpoint_at: list[int]) -> SequenceState:
         """A new sequence, at the longest prefix of its prompt that every pool can resume."""
-        sequence, prefixes = self._new_sequence(prompt), self.prefixes
-        in_memory = found = Lookup(sequence, self.pools, prefixes)
-        stored, fault = 0, ""
-        if self._store and found.length < sequence.reuse_limit:
-            stored, fault = self._store.fetch(prefixes, sequence, found.cursor)
-            found = Lookup(sequence, self.pools, prefixes)
-        reuse = found.reuse(self.settings, stored, max(found.length - in_memory.length, 0))
-        sequence.report(replace(reuse, store_fault=fault) if fault else reuse)
+        return self.start(self.new_sequence(prompt), checkpoint_at, Fetched())
+
+    def start(
+        self, sequence: SequenceState, checkpoint_at: list[int], fetched: Fetched
+    ) -> SequenceState:
+        """The second half of `begin`. A store is read between the two."""
+        prefixes = self.prefixes
+        found = Lookup(sequence, self.pools, prefixes)
+        sequence.report(reuse := found.reuse(self.settings, fetched))
         self.admit(sequence)
         if prefixes.takes_checkpoints:
             policy = prefixes.checkpoints.policy
@@ -89,10 +68,10 @@ class Manager:
         return sequence
 
     def peek(self, prompt: Prompt) -> Reuse:
-        return Lookup(self._new_sequence(prompt), self.pools, self.prefixes).reuse(self.settings)
+        return Lookup(self.new_sequence(prompt), self.pools, self.prefixes).reuse(self.settings)
 
     def admits(self, prompt: Prompt) -> bool:
-        found = Lookup(self._new_sequence(prompt), self.pools, self.prefixes)
+        found = Lookup(self.new_sequence(prompt), self.pools, self.prefixes)
         return found.has_room(self.settings.max_batch)
 
     def catch_up(self, sequence: SequenceState) -> int:
@@ -105,7 +84,7 @@ class Manager:
             return 0
         found = Lookup(sequence, self.pools, prefixes)
         gained = max(found.length - sequence.length, 0)
-        reuse = found.reuse(self.settings, from_store=before.from_store)
+        reuse = replace(found.reuse(self.settings), from_store=before.from_store)
         sequence.report(replace(reuse, length=before.length + gained))
         if prefixes.takes_checkpoints:
             sequence.plan_checkpoints(prefixes.checkpoints.policy.replan(sequence))
@@ -265,8 +244,8 @@ class Manager:
             self.abort_step(self.step)
         sequence.require_idle()
         self.prefixes.finish(sequence, keep)
-        if keep and self._store:
-            self._store.keep(self.prefixes, sequence)
+        if keep and self.settings.store is not None:
+            self.released.append(sequence)
         sequence.release()
         del self.live[sequence]
 
@@ -281,8 +260,7 @@ class Manager:
         self.closed = True
         self.abort_step(self.step)
         for sequence in list(self.live):
-            self.release(sequence, keep=self._store is not None)
-        self.clear()
+            self.release(sequence, keep=self.settings.store is not None)
 
     def abandon(self, sequences: Set[SequenceState]) -> None:
         """End sequences, and their step, without touching the counts. For `recovery` alone."""
@@ -308,7 +286,7 @@ class Manager:
                 "with cache.commit({seq: []}, states={seq: slot})"
             )
 
-    def stats(self, empty_pools: Iterable[PoolStats]) -> Stats:
+    def stats(self, empty_pools: Iterable[PoolStats], store_errors: int) -> Stats:
         """`empty_pools` have the formats and bytes, which the books do not know."""
         pools = tuple(
             replace(empty, used=pool.used, cached=pool.evictable, free=pool.free)
@@ -324,10 +302,10 @@ class Manager:
             checkpoint_evictions=checkpoints.evictions,
             pools=pools,
             store_tokens=self._store_tokens,
-            store_errors=self._store.errors if self._store else 0,
+            store_errors=store_errors,
         )
 
-    def _new_sequence(self, prompt: Prompt) -> SequenceState:
+    def new_sequence(self, prompt: Prompt) -> SequenceState:
         self.require_open()
         root = self.prefixes.tree.start()
         return SequenceState.of(prompt, self.pools, self.settings.block_size, root)

@@ -10,6 +10,7 @@ somebody looks for a prefix, or until their sequence takes a checkpoint, goes ba
 
 import heapq
 from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -293,6 +294,7 @@ class PrefixCache:
         most = 64 * (self._settings.checkpoints + 2 * self._settings.sequences)
         self.checkpoints: Checkpoints = Checkpoints(self.tree, chooser, most, checkpoint_evictions)
         self.unpublished: dict[SequenceState, None] = {}  # a set, the longest waiting first
+        self.incoming: dict[Any, dict[CellArray, BlockTable]] = {}  # a store is filling these
         self._pinned: dict[SequenceState, PrefixCursor] = {}  # where each pin is in the tree
 
     def _hold_pin(self, sequence: SequenceState, length: int) -> None:

@@ -4,7 +4,7 @@ import os
 import reprlib
 from dataclasses import dataclass
 from enum import Enum
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -41,6 +41,7 @@ class Settings:
     eviction: str = "lru"
     tensors: bool | Literal["external"] = True
     page_size: int = 1
+    transfer: Any = None
     threads: int | None = None
     model_id: str | None = None
     store: str | os.PathLike[str] | None = None
@@ -85,15 +86,16 @@ class Settings:
         ):
             raise InvalidInputError("store_limit and store_timeout need a store")
         if self.mode is not TensorMode.EXTERNAL:
-            if self.page_size != 1:
+            if self.page_size != 1 or self.transfer is not None:
+                name = "page_size" if self.transfer is None else "transfer"
                 raise InvalidInputError(
-                    'page_size is for an engine with its own tensors; add tensors="external", '
-                    "or leave page_size out"
+                    f'{name} is for an engine with its own tensors; add tensors="external", '
+                    f"or leave {name} out"
                 )
-        elif self.store is not None or self.exact_recent:
+        elif self.exact_recent or (self.store is not None and self.transfer is None):
             raise UnsupportedError(
-                f"{'exact_recent' if self.exact_recent else 'a store'} needs the keys and values, "
-                'and with tensors="external" only your engine has them'
+                f"{'exact_recent' if self.exact_recent else 'without a transfer, a store'} needs "
+                'the keys and values, and with tensors="external" only your engine has them'
             )
 
 

@@ -8,6 +8,7 @@ import logging
 import queue
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from kvcache.errors import shortened
@@ -19,6 +20,13 @@ _T = TypeVar("_T")
 _SLOWEST = 20e6  # bytes a second: a transfer is given the time that it would take at this rate
 _GLANCE = 0.05  # seconds
 _LONGEST_REST = 16  # in timeouts
+
+
+@dataclass
+class Budget:
+    """The seconds that one request may still spend waiting. Its own work does not count."""
+
+    seconds: float
 
 
 class Call(Generic[_T]):
@@ -59,30 +67,33 @@ class CircuitBreaker:
         fault, self._untold = self._untold, ""
         return fault
 
-    def start(self) -> float:
-        """The deadline for a request's share of the work, if that begins now."""
+    def budget(self) -> Budget:
+        """For a request that begins now."""
         self._last_logged = ""
-        return time.monotonic() + self.timeout
+        return Budget(self.timeout)
 
-    def call(self, deadline: float, function: Callable[..., _T], *arguments: Any) -> _T | None:
+    def call(self, budget: Budget, function: Callable[..., _T], *arguments: Any) -> _T | None:
         """None if it fails or is late."""
-        return self.wait(self.submit(function, *arguments), deadline)
+        return self.wait(self.submit(function, *arguments), budget)
 
     def submit(self, function: Callable[..., _T], *arguments: Any) -> Call[_T] | None:
         return None if time.monotonic() < self._resting_until else Call(function, *arguments)
 
-    def wait(self, call: Call[_T] | None, deadline: float) -> _T | None:
+    def wait(self, call: Call[_T] | None, budget: Budget, extra: float = 0) -> _T | None:
         if call is None:
             self.fault("it was too slow just now, and is not asked")
             return None
+        started = time.monotonic()
         try:
-            outcome = call.outcome(deadline - time.monotonic())
+            outcome = call.outcome(budget.seconds + extra)
         except queue.Empty:
             self._begin_rest()
             self.fault(f"it did not answer within store_timeout={self.timeout:g} s")
             return None
+        finally:
+            budget.seconds -= time.monotonic() - started
         if isinstance(outcome, Exception):
-            if time.monotonic() > deadline:
+            if budget.seconds + extra < 0:
                 self._begin_rest()
             self.fault(f"{type(outcome).__name__}: {outcome}")
             return None

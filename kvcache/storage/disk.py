@@ -6,6 +6,7 @@ import io
 import os
 import secrets
 import stat
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +24,11 @@ def path_from(name: str, given: Any) -> Path:
     return Path(os.path.expanduser(text))
 
 
-def write(path: Path | str, data: bytes, durable: bool = False) -> None:
-    """A `durable` file is on the disk before it replaces an older one."""
+def write(path: Path | str, data: bytes, durable: bool = False, twins: Iterable[str] = ()) -> None:
+    """A `durable` file is on the disk before it replaces an older one.
+
+    `twins` are further paths for the same bytes. A hard link is quicker to make than a file.
+    """
     temporary = os.path.join(os.path.dirname(path), f".{secrets.token_hex(8)}{UNFINISHED}")
     private = functools.partial(os.open, mode=0o600)
     try:
@@ -34,6 +38,11 @@ def write(path: Path | str, data: bytes, durable: bool = False) -> None:
             if durable:
                 file.flush()
                 os.fsync(file)
+        for twin in twins:
+            try:
+                os.link(temporary, twin)
+            except OSError:  # it exists, or the file system has no links
+                write(twin, data)
         os.replace(temporary, path)
     except BaseException:
         with contextlib.suppress(OSError):

@@ -6,6 +6,7 @@ listing is the only index, so there is nothing that a killed process could leave
 
 import contextlib
 import io
+import itertools
 import os
 import re
 import stat
@@ -29,6 +30,7 @@ class Folder:
     def __init__(self, path: Path, limit: int) -> None:
         self.name, self.limit = str(path), float(limit)
         self._path = path.absolute() / "v1"
+        self._prefix = f"{self._path}/"
         self._folders = self._path.parent, self._path
         self._permissions = Permissions()
         self._room = 0.0  # what may be written before the next listing
@@ -40,7 +42,7 @@ class Folder:
             raise InvalidInputError(f"cannot open the store {path}: {error.strerror}") from error
 
     def has(self, keys: Sequence[str]) -> list[bool]:
-        return [os.path.exists(f"{self._path}/{key}") for key in keys]
+        return [os.access(self._prefix + key, os.F_OK) for key in keys]
 
     def get(self, key: str) -> bytes | None:
         try:
@@ -57,7 +59,9 @@ class Folder:
             except (FileNotFoundError, CorruptDataError):
                 return b""
 
-        return [head(key) for key in keys]
+        return [
+            head(key) if there else b"" for key, there in zip(keys, self.has(keys), strict=True)
+        ]
 
     def has_room(self, nbytes: int) -> bool:
         return nbytes <= self._room
@@ -71,8 +75,9 @@ class Folder:
         self._room -= sum(map(footprint, map(len, items.values())))
         if not os.path.isdir(self._path):
             self._make()
-        for key, data in items.items():
-            disk.write(f"{self._path}/{key}", data)
+        for data, same in itertools.groupby(items, key=items.__getitem__):
+            first, *others = (self._prefix + key for key in same)
+            disk.write(first, data, twins=others)
         self.touch(list(items))
 
     def touch(self, keys: Sequence[str]) -> list[bool]:
@@ -80,7 +85,7 @@ class Folder:
         for key in keys:
             self._clock = now = max(time.time_ns(), self._clock + 1)
             try:
-                os.utime(f"{self._path}/{key}", ns=(now, now))
+                os.utime(self._prefix + key, ns=(now, now))
                 found.append(True)
             except FileNotFoundError:
                 found.append(False)
@@ -101,7 +106,7 @@ class Folder:
 
     def _open(self, key: str) -> io.FileIO:
         """Only a file that no other user can have written, whatever its folders allowed before."""
-        path = f"{self._path}/{key}"
+        path = self._prefix + key
         try:
             file = io.FileIO(path, opener=_without_blocking)
         except PermissionError:

@@ -1,4 +1,4 @@
-"""Which stored entries are still to be *touched*: marked as used, so that they are evicted later.
+"""Which entries are stored, and which are still to be *touched*: marked as used, and evicted later.
 
 A prefix is touched from its end to its beginning, so that its end is evicted first. Doing that at
 each release would cost as much as the prefix is long. So uses are collected, and an entry that many
@@ -9,13 +9,16 @@ writes and the time since the last one have paid for it, which for short prefixe
 import collections
 import enum
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-KEYS_A_RELEASE = 64
+from kvcache.storage.folder import entry_footprint
+
+KEYS_A_RELEASE = 16
 KEYS_A_SECOND = 2000
 
 _KEYS_AT_ONCE = 512
+_REMEMBERED = 1 << 13
 
 
 class Status(enum.Enum):
@@ -37,6 +40,46 @@ class StoredEntry:
     parts: "list[StoredEntry] | None" = None
     """None if it has only been read, so that its parts and links are not known."""
     status: Status = Status.STORED
+    footprint: int = field(init=False)
+    """At most the bytes that it takes in a folder, with its links."""
+
+    def __post_init__(self) -> None:
+        self.footprint = entry_footprint(self.nbytes, len(self.links))
+
+    def add_links(self, links: list[str]) -> list[str]:
+        """Return those that are new."""
+        linked = set(self.links)
+        new = [link for link in links if link not in linked]
+        self.links = self.links + new
+        self.footprint = entry_footprint(self.nbytes, len(self.links))
+        return new
+
+
+class KnownEntries:
+    """The entries lately written or read. Forgetting one costs at most a needless write.
+
+    When the newer of two generations is full, the older is dropped.
+    """
+
+    def __init__(self) -> None:
+        self._newer: dict[str, StoredEntry] = {}
+        self._older: dict[str, StoredEntry] = {}
+
+    def get(self, key: str) -> StoredEntry | None:
+        return self._newer.get(key) or self._older.get(key)
+
+    def stored(self, key: str) -> StoredEntry | None:
+        """`get`, unless the entry is lost."""
+        entry = self.get(key)
+        return None if entry is None or entry.status is Status.LOST else entry
+
+    def remember(self, entries: Mapping[str, StoredEntry]) -> None:
+        self._newer.update(entries)
+        if len(self._newer) > _REMEMBERED + len(entries):
+            self._older, self._newer = self._newer, {}
+
+    def clear(self) -> None:
+        self._newer, self._older = {}, {}
 
 
 class PendingTouches:

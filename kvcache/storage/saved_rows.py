@@ -1,13 +1,15 @@
-"""Move rows between a pool's cells and plain arrays, which are named by layer and not by pool."""
+"""Saved rows: how they are cut into parts, and how they get cells again.
+
+They are plain arrays, named by layer and not by pool, and they know nothing of pages.
+"""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
-from kvcache._util.arrays import NOTHING, Array, Ints
+from kvcache._util.arrays import NOTHING, Array
 from kvcache.cells.array import CellArray
 from kvcache.cells.positions import Positions
 from kvcache.cells.table import BlockTable, Span
@@ -15,10 +17,7 @@ from kvcache.core.pools import Pool
 from kvcache.core.prefix_cache import PrefixCache
 from kvcache.core.resume import ResumeSearch, ResumeSource
 from kvcache.core.sequence_state import SequenceState
-from kvcache.tensors.pools import Tensors
-
-Held: TypeAlias = Mapping[CellArray, Span | BlockTable]
-"""Some cells in each of some pools."""
+from kvcache.tensors.transfer import Mover
 
 
 class Part(NamedTuple):
@@ -39,59 +38,72 @@ class Contents(NamedTuple):
     @classmethod
     def of(cls, arrays: Mapping[str, Array], end: int) -> "Contents":
         """Arrays that are in memory, and whose last rows are those of the token `end - 1`."""
-        parts = [Part(end - len(each), end, [name]) for name, each in arrays.items() if each.ndim]
+        by_length: dict[int, list[str]] = {}
+        for name, array in arrays.items():
+            if array.ndim:
+                by_length.setdefault(len(array), []).append(name)
+        parts = [Part(end - length, end, names) for length, names in by_length.items()]
         return cls(parts, lambda wanted: [arrays] * len(wanted))
 
 
-def copy_out(tensors: Tensors, held: Held) -> dict[str, Array]:
-    """The rows of the cells, one for each token."""
-    return {
-        name: rows
-        for arrays, span in _spans(tensors, held)
-        for name, rows in _copy(arrays, list(arrays), span.cells).items()
-    }
+class Block(NamedTuple):
+    """Checked rows of the tokens `start .. stop - 1`, in some whole layers of one pool."""
+
+    start: int
+    stop: int
+    arrays: dict[str, Array]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays.values())
+
+    def write(self, mover: Mover, table: BlockTable, start: int, stop: int) -> None:
+        """Copy those that lie within `start .. stop - 1` into a table's cells."""
+        span = table.between(max(start, self.start), min(stop, self.stop))
+        own = slice(span.start - self.start, span.stop - self.start)
+        mover.write(span.cells, {name: array[own] for name, array in self.arrays.items()})
 
 
-def nbytes(tensors: Tensors, held: Held) -> int:
-    spans = _spans(tensors, held)
-    return sum(
-        len(span.cells) * each[:1].nbytes for arrays, span in spans for each in arrays.values()
-    )
+def in_parts(mover: Mover, tokens: range, most: int) -> Iterator[Part]:
+    """A pool's rows of some tokens, as parts of at most `most` bytes.
 
-
-def in_parts(
-    tensors: Tensors, held: Held, most: int
-) -> Iterator[tuple[Part, Callable[[], dict[str, Array]]]]:
-    """`copy_out`, as parts of at most `most` bytes that are copied only when they are asked for.
-
-    Parts end at the same multiples whatever the cells, so two checkpoints have most in common.
+    Parts end at the same multiples whatever the tokens, so two checkpoints have most in common.
     """
-    for arrays, span in _spans(tensors, held):
-        cell_bytes = sum(array[:1].nbytes for array in arrays.values())
-        tokens = 1 << max((most // cell_bytes).bit_length() - 1, 0)
-        # If one cell is too large, as all the layers' states can be, each part has a few arrays.
-        names, largest = list(arrays), max(array[:1].nbytes for array in arrays.values())
-        size = len(names) if cell_bytes <= most else max(most // largest, 1)
-        starts = range(span.start // tokens * tokens, span.stop, tokens) if len(span.cells) else ()
-        for start, first in itertools.product(starts, range(0, len(names), size)):
-            own, some = span.between(start, start + tokens), names[first : first + size]
-            yield Part(own.start, own.stop, some), partial(_copy, arrays, some, own.cells)
+    count = 1 << max((most // mover.cell_bytes).bit_length() - 1, 0)
+    # If one cell is too large, as all the layers' states can be, each part has a few arrays.
+    names, largest = list(mover.arrays), max(spec.nbytes for spec in mover.arrays.values())
+    size = len(names) if mover.cell_bytes <= most else max(most // largest, 1)
+    starts = range(tokens.start // count * count, tokens.stop, count) if tokens else ()
+    for start, first in itertools.product(starts, range(0, len(names), size)):
+        stop = min(start + count, tokens.stop)
+        yield Part(max(start, tokens.start), stop, names[first : first + size])
 
 
 class SavedRows:
     """One pool's saved rows of the tokens `start .. stop - 1`."""
 
-    def __init__(self, tensors: Tensors, pool: Pool, contents: Contents, end: int) -> None:
+    def __init__(self, pool: Pool, mover: Mover, contents: Contents, end: int) -> None:
         """They begin where every array of the pool has begun. One that is missing is empty."""
-        self.pool, self.stop, self._contents = pool, end, contents
-        self._targets = tensors.by_name(pool)
-        starts = dict.fromkeys(self._targets, end)
+        self.pool, self.mover, self.stop, self._contents = pool, mover, end, contents
+        starts = dict.fromkeys(mover.arrays, end)
         for part in contents.parts:
             starts |= {n: min(starts[n], part.start) for n in part.names if n in starts}
         self.start = end if min(starts.values()) < 0 else max(starts.values())
+        self._read_to: dict[str, int] = {}
 
     def __len__(self) -> int:
         return max(self.stop - self.start, 0)
+
+    @property
+    def cells_needed(self) -> int:
+        """In whole pages."""
+        size = self.pool.page_size
+        return (-(-self.stop // size) - self.start // size) * size if len(self) else 0
+
+    @property
+    def complete_to(self) -> int:
+        """The index up to which `blocks` has given the rows of every layer."""
+        return min(self._read_to.get(name, self.start) for name in self.mover.arrays)
 
     def narrow(self, start: int, stop: int) -> "SavedRows":
         """Keep only the tokens `start .. stop - 1`."""
@@ -102,60 +114,51 @@ class SavedRows:
         """Keep no more than a live sequence of `length` tokens would hold."""
         return self.narrow(self.pool.first_kept(runs, length), length)
 
-    def append_to(self, table: BlockTable, prefixes: PrefixCache) -> bool:
-        """Add the rows, which must fit, to a table. Add none if some cannot be read."""
-        prefixes.make_room(table.array, len(self))
-        table.grow(self.stop)
-        cells, missing = table.between(self.start, self.stop).cells, len(self) * len(self._targets)
+    def blocks(self) -> Iterator[Block]:
+        """Read the rows in order. It ends early at a part that is gone or does not fit."""
+        specs = self.mover.arrays
         wanted = [
             part
             for part in self._contents.parts
-            if part.start < self.stop and self.start < part.stop and part.names[0] in self._targets
+            if max(part.start, self.start) < min(part.stop, self.stop)
+            and not specs.keys().isdisjoint(part.names)
         ]
+        waiting: dict[tuple[int, int], dict[str, Array]] = {}  # for the rest of their layers
         for part, arrays in zip(wanted, self._contents.read(wanted), strict=False):
             start, stop = max(part.start, self.start), min(part.stop, self.stop)
-            for name in part.names:
-                target, rows = self._targets.get(name), arrays.get(name)
-                if target is None or rows is None or not fits(rows, target):
-                    break
-                if len(rows) == part.stop - part.start:
-                    own = cells[start - self.start : stop - self.start]
-                    target[own] = rows[start - part.start : stop - part.start]
-                    missing -= len(own)
-        if missing:
-            table.truncate(self.start)
-        return not missing
+            found = waiting.setdefault((start, stop), {})
+            for name in filter(specs.__contains__, part.names):
+                rows = arrays.get(name)
+                if rows is None or not specs[name].fits(rows):
+                    return
+                if (
+                    len(rows) != part.stop - part.start
+                    or self._read_to.get(name, self.start) != start
+                ):
+                    return
+                found[name] = rows[start - part.start : stop - part.start]
+            layers = [own for own in self.mover.by_layer.values() if all(n in found for n in own)]
+            if whole := {name: found.pop(name) for own in layers for name in own}:
+                self._read_to |= dict.fromkeys(whole, stop)
+                yield Block(start, stop, whole)
 
 
 def search(sequence: SequenceState, saved: Iterable[SavedRows], shared: int) -> ResumeSearch:
     """Which lengths these rows can serve, asked before they have any cells."""
-    spans: Held = {each.pool: Span(each.start, np.empty(len(each), np.int64)) for each in saved}
+    spans: dict[CellArray, Span] = {
+        each.pool: Span(each.start, np.empty(len(each), np.int64)) for each in saved
+    }
     return sequence.search([ResumeSource(shared, spans)], follows_prompt=True)
 
 
-def load(saved: list[SavedRows], prefixes: PrefixCache) -> dict[CellArray, BlockTable]:
-    """A table for each pool; or none, if live sequences hold the room or a part cannot be read."""
-    if any(len(each) > each.pool.available for each in saved):
+def allocate(saved: list[SavedRows], prefixes: PrefixCache) -> dict[CellArray, BlockTable]:
+    """A table of new cells for each pool; or none, if live sequences hold the room."""
+    if any(each.cells_needed > each.pool.available for each in saved):
         return {}
-    tables = [BlockTable(each.pool, Span(each.start, NOTHING)) for each in saved]
-    if all(each.append_to(table, prefixes) for each, table in zip(saved, tables, strict=True)):
-        return {table.array: table for table in tables}
-    for table in tables:
-        table.release()
-    return {}
-
-
-def fits(rows: Array, target: Array) -> bool:
-    """Whether saved rows have the type and the shape of a pool's."""
-    alike = (rows.dtype, rows.shape[1:]) == (target.dtype, target.shape[1:])
-    return alike and rows.ndim == target.ndim
-
-
-def _spans(tensors: Tensors, held: Held) -> Iterator[tuple[dict[str, Array], Span]]:
-    for pool in tensors.pools:
-        if (own := held.get(pool)) is not None:
-            yield tensors.by_name(pool), own.between(own.start, own.stop)
-
-
-def _copy(arrays: Mapping[str, Array], names: list[str], cells: Ints) -> dict[str, Array]:
-    return {name: np.ascontiguousarray(arrays[name][cells]) for name in names}
+    tables: dict[CellArray, BlockTable] = {}
+    for each in saved:
+        tables[each.pool] = table = BlockTable(each.pool, Span(each.start, NOTHING))
+        if len(each):
+            prefixes.make_room(each.pool, each.cells_needed)
+            table.grow(each.stop)
+    return tables

@@ -1,4 +1,4 @@
-"""One sequence as a record, and back. Loading checks everything first, and then cannot fail."""
+"""One sequence as a record, and back. Loading checks the record before it takes a cell."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -25,22 +25,27 @@ from kvcache.storage.record import Record
 from kvcache.storage.saved_rows import Contents, SavedRows
 from kvcache.storage.signature import as_now_planned, require_same, signature
 from kvcache.tensors.pools import Tensors
+from kvcache.tensors.transfer import TransferError
 
 KIND = "sequence"
 
 
 def to_record(manager: Manager, tensors: Tensors, sequence: SequenceState) -> Record:
-    sequence.require_idle()
+    """Only committed rows are read: a table's reserved cells and its pending copy have none."""
+    manager.require_state(sequence)
     model, index = signature(tensors.layout), sequence.index
     kept = manager.prefixes.worth_saving(sequence)
-    parts: dict[str, Mapping[CellArray, Span | BlockTable]] = {"rows": index.tables}
-    parts |= {f"checkpoint.{each.length}": each.spans for each in kept}
+    parts: dict[str, tuple[int, Mapping[CellArray, Span | BlockTable]]]
+    parts = {"rows": (sequence.length, index.tables)}
+    parts |= {f"checkpoint.{each.length}": (each.length, each.spans) for each in kept}
     if sequence.pin:
-        parts["pin"] = sequence.pin.tables
+        parts["pin"] = sequence.pin
     arrays = {
         f"{part}.{name}": array
-        for part, held in parts.items()
-        for name, array in saved_rows.copy_out(tensors, held).items()
+        for part, (length, held) in parts.items()
+        for pool, mover in tensors.movers.items()
+        if pool in held
+        for name, array in mover.read(held[pool].between(0, length).cells).items()
     }
     arrays["tokens"] = index.tokens.values.copy()
     arrays["positions"] = index.positions.between(0, index.stop)
@@ -71,7 +76,7 @@ def to_record(manager: Manager, tensors: Tensors, sequence: SequenceState) -> Re
 def restore(
     manager: Manager, tensors: Tensors, model: dict[str, Any], saved: Record
 ) -> SequenceState:
-    """An error's message is the rest of a sentence about the file, unless the cache is full."""
+    """An error's message is the rest of a sentence about the file, if that is at fault."""
     require_same(as_now_planned(saved, model), model)
     try:
         sequence = _sequence(manager, saved.fields, saved.tensors)
@@ -83,6 +88,12 @@ def restore(
     except (ArithmeticError, KeyError, TypeError, ValueError) as error:
         raise CorruptDataError(f"is malformed: {error}") from None
 
+    if sequence.key_positions and not tensors.is_own:
+        raise UnsupportedError(
+            "has keys that were moved by shift or divide, which only the cache's own attention "
+            'makes up for; load it into a cache without tensors="external"'
+        )
+    manager.require_open()
     prefixes = manager.prefixes
     if prefixes.full:
         prefixes.full.require_room(sequence.length, "the saved sequence")
@@ -90,13 +101,31 @@ def restore(
     if own is None:
         raise _lacking(prefixes, tensors)
     for each in own:
-        each.pool.require_room(len(each), "the saved sequence")
+        each.pool.require_room(each.cells_needed, "the saved sequence")
 
-    sequence.index.set_tables(saved_rows.load(own, prefixes).values())
+    sequence.index.set_tables(_load(own, prefixes).values())
     manager.admit(sequence)
     prefixes.publish(sequence)
-    _restore_checkpoints(prefixes, tensors, sequence, saved, pin, kept)
+    try:
+        _restore_checkpoints(prefixes, tensors, sequence, saved, pin, kept)
+    except TransferError:
+        manager.release(sequence, keep=False)
+        raise
     return sequence
+
+
+def _load(saved: list[SavedRows], prefixes: PrefixCache) -> dict[CellArray, BlockTable]:
+    """A table with each pool's rows; or none, if live sequences hold the room."""
+    tables = saved_rows.allocate(saved, prefixes)
+    try:
+        for rows in saved if tables else ():
+            for block in rows.blocks():
+                block.write(rows.mover, tables[rows.pool], rows.start, rows.stop)
+    except TransferError:
+        for table in tables.values():
+            table.release()
+        raise
+    return tables
 
 
 def _restore_checkpoints(
@@ -111,10 +140,12 @@ def _restore_checkpoints(
 
     def loaded(part: str, length: int) -> dict[CellArray, BlockTable]:
         found = _rows(tensors, sequence, saved, part, length, prefixes.bounded)
-        return saved_rows.load(found or [], prefixes)
+        return _load(found or [], prefixes)
 
     may_pin = prefixes.pins < tensors.layout.settings.checkpoints
     if pin is not None and may_pin and (tables := loaded("pin", pin)):
+        for table in tables.values():
+            table.truncate(pin)  # nothing will be written after it
         prefixes.pin(sequence, Pin(pin, tables))
     for length, is_periodic in sorted(kept, key=lambda each: each[0] == sequence.reusable_length):
         published = prefixes.takes_checkpoints and length <= sequence.cursor.length
@@ -136,10 +167,13 @@ def _rows(
     for name, array in _part(saved.tensors, "rows").items():
         if name not in arrays and array.ndim and len(array) == sequence.length:
             arrays[name] = array[:length]  # the saver had this window among its full layers
-    targets = {name: each for pool in pools for name, each in tensors.by_name(pool).items()}
-    usable = {n: a for n, a in arrays.items() if n in targets and saved_rows.fits(a, targets[n])}
+    specs = {name: spec for pool in pools for name, spec in tensors.movers[pool].arrays.items()}
+    usable = {
+        name: each for name, each in arrays.items() if name in specs and specs[name].fits(each)
+    }
     contents = Contents.of(usable, length)
-    found = [SavedRows(tensors, pool, contents, length).as_held_at(runs, length) for pool in pools]
+    found = [SavedRows(pool, tensors.movers[pool], contents, length) for pool in pools]
+    found = [each.as_held_at(runs, length) for each in found]
     lacking = saved_rows.search(sequence, found, length).lacking(pools, length)
     return None if lacking else found
 

@@ -24,7 +24,7 @@ import weakref
 from collections.abc import Callable
 
 _POLL_SECONDS = 0.05
-_SPARE_SECONDS = 1.0
+_IDLE_SECONDS = 10.0  # for which a thread stays, so that the next call need not start one
 
 _Inbox = queue.SimpleQueue[Callable[[], None]]
 _spare_threads: collections.deque[_Inbox] = collections.deque()
@@ -58,11 +58,10 @@ def start(function: Callable[[], None]) -> bool:
 
 
 def _serve(inbox: _Inbox) -> None:
-    """Starting a thread costs more than most calls, so one stays a while for the next."""
     _this_thread.is_the_stores = True
     while True:
         try:
-            function = inbox.get(timeout=_SPARE_SECONDS)
+            function = inbox.get(timeout=_IDLE_SECONDS)
         except queue.Empty:
             with contextlib.suppress(ValueError):  # a caller has just taken this thread
                 _spare_threads.remove(inbox)
@@ -80,7 +79,7 @@ def may_be_terminated() -> bool:
 
 
 class Worker:
-    """Runs jobs in order, on a thread that lives only while there is work.
+    """Runs jobs in order, on a thread that ends a while after they do, or with the main thread.
 
     `idle` is called whenever the jobs run out, and is told whether the process is ending. It may
     submit more. While it returns True, the thread stays and calls it again from time to time.
@@ -91,12 +90,16 @@ class Worker:
         self._jobs: collections.deque[Callable[[], None]] = collections.deque()
         self._running = threading.Lock()  # held by whoever runs the jobs
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._main_thread_ended = False
+        self._main_thread_ended = self._is_dismissed = False
         _WORKERS.add(self)
 
     def abandon(self) -> None:
         """In a forked child, which has neither the thread nor any duty to run its jobs."""
         _WORKERS.discard(self)
+
+    def dismiss(self) -> None:
+        """From now on the thread ends as soon as it has no work."""
+        self._is_dismissed = True
 
     def submit(self, job: Callable[[], None]) -> None:
         self._jobs.append(job)
@@ -156,11 +159,17 @@ class Worker:
                 running.release()
 
     def _run_until_idle(self, may_linger: bool) -> None:
-        is_ending = not may_linger
-        while self._jobs or self._idle(is_ending):
+        is_ending, last_job = not may_linger, time.monotonic()
+        while True:
+            has_work_later = bool(self._jobs) or self._idle(is_ending)
             if self._jobs:
                 self._jobs.popleft()()
-            elif may_linger:
+                last_job = time.monotonic()
+                continue
+            is_quiet = self._is_dismissed or time.monotonic() - last_job > _IDLE_SECONDS
+            if not has_work_later and (is_ending or is_quiet):
+                return
+            if may_linger:
                 try:
                     self._wakeups.get(timeout=_POLL_SECONDS)
                     is_ending = False

@@ -4,18 +4,19 @@ import os
 import time
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
 from kvcache.storage import record, threads
 from kvcache.storage.backend import LINK_BYTES, Backend
-from kvcache.storage.breaker import CircuitBreaker, transfer_time
+from kvcache.storage.breaker import Budget, CircuitBreaker, transfer_time
 from kvcache.storage.folder import entry_footprint
 from kvcache.storage.recency import KEYS_A_RELEASE, PendingTouches, Status, StoredEntry
 
 QUEUE_BYTES = 256 << 20
 
+_BATCHES = 16  # that the queue, or a folder, has room for
 _TIDYING = 30  # timeouts that making room may take, since listing millions of files is slow
 _POLL_SECONDS = 0.001
 _HEAD_BYTES = 4096  # most headers are shorter
@@ -28,8 +29,29 @@ class _Write:
     links: list[str]
     saved: record.Record | None
     """None once it is done."""
-    stop: int
-    """The bytes of all the writes that were ever queued, up to and with this one."""
+
+
+@dataclass(eq=False)
+class Batch:
+    """Some of a release's work, which reaches the writing thread and the backend in one go."""
+
+    in_use: list[StoredEntry]
+    """The prefix's stored entries, which making room for the new ones must not evict."""
+    writes: list[_Write] = field(default_factory=list)
+    links: list[tuple[StoredEntry, list[str]]] = field(default_factory=list)
+    """New links to stored entries. They are written unless they lead somewhere already."""
+    prefix: list[StoredEntry] = field(default_factory=list)
+    """In a release's last batch, all its entries, to note their use."""
+    nbytes: int = 0
+    """What it takes in memory."""
+    footprint: int = 0
+    """At most what it will take in a folder."""
+    is_done: bool = False
+
+    def add(self, entry: StoredEntry, saved: record.Record) -> None:
+        self.writes.append(_Write(entry, entry.links, saved))
+        self.nbytes += saved.nbytes + 128 * (1 + len(entry.links))
+        self.footprint += entry.footprint
 
 
 class Writer:
@@ -49,84 +71,101 @@ class Writer:
         self._touches = PendingTouches()
         self._linked: dict[str, StoredEntry] = {}  # the links written since the last round began
         self._by_key: dict[str, _Write] = {}
-        self._queued_bytes = self._written_bytes = 0
+        self._queued: set[Batch] = set()
 
-    # For the caller. One thread at a time may queue, and any may flush.
+    # For callers, on any thread
 
     def waiting(self, key: str) -> record.Record | None:
         """The record that is queued for a key or a link, so that reads need not wait for it."""
         write = self._by_key.get(key)
         return write.saved if write else None
 
-    def write(self, entry: StoredEntry, saved: record.Record, deadline: float) -> bool:
-        """Queue a record and its links. False if the queue had no room by the deadline."""
-        stop = self._queued_bytes + saved.nbytes + 128 * (1 + len(entry.links))
-        while stop - self._written_bytes > QUEUE_BYTES and not threads.is_store_thread():
-            if self._written_bytes >= self._queued_bytes:  # an empty queue takes any size
+    def has_room_in(self, batch: Batch, entry: StoredEntry) -> bool:
+        most = min(QUEUE_BYTES, self._backend.limit) / _BATCHES
+        return not batch.writes or batch.footprint + entry.footprint <= most
+
+    def queue(self, batch: Batch, budget: Budget) -> bool:
+        """False if the queue had no room in time. An empty queue takes any size."""
+        while batch.nbytes and not threads.is_store_thread():
+            queued = sum(each.nbytes for each in self._queued.copy() if not each.is_done)
+            if not queued or queued + batch.nbytes <= QUEUE_BYTES:
                 break
-            if time.monotonic() > deadline:
+            if budget.seconds < 0:
                 return False
+            started = time.monotonic()
             self._worker.wake()
             time.sleep(_POLL_SECONDS)
-        write = _Write(entry, entry.links, saved, stop)
-        self._worker.submit(partial(self._write, write))
-        self._queued_bytes = stop
-        self._by_key.update(dict.fromkeys([entry.key, *entry.links], write))
-        if write.saved is None:  # it was written meanwhile
-            self._unlist(write)
+            budget.seconds -= time.monotonic() - started
+        self._worker.submit(partial(self._run, batch))  # first, so that all that is listed is run
+        self._queued.add(batch)
+        for write in batch.writes:
+            self._by_key.update(dict.fromkeys([write.entry.key, *write.links], write))
+        if batch.is_done:  # it was run meanwhile
+            self._unlist(batch)
         return True
 
-    def link(self, entry: StoredEntry, links: list[str]) -> None:
-        """Have these keys lead to an entry that is stored, unless they lead somewhere already."""
-        self._worker.submit(partial(self._link, entry, links))
-
-    def protect(self, prefix: list[StoredEntry]) -> None:
-        """These entries are in use, so the writes that follow must not evict them."""
-        self._worker.submit(partial(self._touches.add, prefix[::-1]))
-
-    def end_release(self, prefix: list[StoredEntry], deadline: float) -> None:
-        """Note the use of a prefix. Wait for its writes if the process's end would not."""
-        self._worker.submit(partial(self._use, prefix[::-1]))
+    def end_release(self, budget: Budget) -> None:
+        """Wait for a release's writes if the process's end would not."""
+        deadline = time.monotonic() + budget.seconds
         if self._worker.is_exiting():
             self._worker.submit(self._touch_all)
             self._worker.wait(deadline + _TIDYING * self._breaker.timeout)
         elif threads.may_be_terminated():
             self._worker.wait(deadline)
 
+    def dismiss(self) -> None:
+        """No more releases will come, so the thread need not stay for them."""
+        self._worker.dismiss()
+
     def flush(self) -> None:
         self._worker.submit(self._finish_round)
         self._worker.wait()
 
     def close(self) -> None:
+        self.dismiss()
         self._worker.submit(self._close)
         self._worker.wait()
 
     # Jobs, on the writing thread
 
-    def _write(self, write: _Write) -> None:
-        entry, status = write.entry, None
+    def _run(self, batch: Batch) -> None:
         try:
-            if self._make_room(entry_footprint(entry.nbytes, len(write.links))):
-                links = [link for link in write.links if not self._is_fresh(link)]
-                status = self._call(entry.nbytes, self._put, entry.key, links, write.saved)
-                self._linked.update(dict.fromkeys(links, entry))
-                self._touches.pay(1 + len(write.links))
+            links = entry_footprint(0, sum(len(links) for _, links in batch.links))
+            if (batch.writes or batch.links) and self._make_room(batch.footprint + links, batch):
+                self._write(batch)
+                if linked := [each for each in batch.links if each[0].status is Status.STORED]:
+                    self._touch(linked)
         finally:
-            entry.status, write.saved = status or Status.LOST, None
-            self._written_bytes = max(self._written_bytes, write.stop)
-            self._unlist(write)
+            for write in batch.writes:
+                if write.saved:
+                    write.entry.status, write.saved = Status.LOST, None
+            batch.is_done = True
+            self._unlist(batch)
+        if batch.prefix:
+            self._use(batch.prefix)
+
+    def _write(self, batch: Batch) -> None:
+        records = {each.entry.key: each.saved for each in batch.writes if each.saved}
+        links: dict[str, StoredEntry] = {}
+        for write in batch.writes:
+            own = [link for link in write.links if link not in links and not self._is_fresh(link)]
+            links.update(dict.fromkeys(own, write.entry))
+        newer = self._call(batch.footprint, self._put, records, links) if records else None
+        if newer is not None:
+            self._linked.update(links)
+            for write in batch.writes:
+                if write.entry.key in newer:
+                    write.entry.status = Status.NEWER
+                write.saved = None
+                self._touches.pay(1 + len(write.links))
 
     def _is_fresh(self, link: str) -> bool:
         """A link is taken over so that it lasts as long as its latest user. That is needless if
         it leads to an entry which the same round will touch."""
         return link in self._linked and self._linked[link].status is Status.STORED
 
-    def _link(self, entry: StoredEntry, links: list[str]) -> None:
-        if entry.status is Status.STORED and self._make_room(entry_footprint(0, len(links))):
-            self._touch([(entry, links)])
-
-    def _use(self, entries: list[StoredEntry]) -> None:
-        self._touches.add(entries)
+    def _use(self, prefix: list[StoredEntry]) -> None:
+        self._touches.add(reversed(prefix))
         self._touches.pay(KEYS_A_RELEASE)
         if self._touches.is_due():
             self._begin_round()
@@ -170,33 +209,41 @@ class Writer:
                 entry.status = Status.LOST
             self._breaker.fault("an entry has vanished or was evicted")
 
-    def _make_room(self, nbytes: int) -> bool:
+    def _make_room(self, nbytes: int, batch: Batch) -> bool:
         if self._backend.has_room(nbytes):
             return True
+        self._touches.add(reversed(batch.in_use))
         self._touch_all()  # eviction goes by the touches
-        deadline = time.monotonic() + _TIDYING * self._breaker.timeout
-        return bool(self._breaker.call(deadline, self._backend.make_room, nbytes))
+        budget = Budget(_TIDYING * self._breaker.timeout)
+        return bool(self._breaker.call(budget, self._backend.make_room, nbytes))
 
-    def _unlist(self, write: _Write) -> None:
-        for key in write.entry.key, *write.links:
-            if self._by_key.get(key) is write:
-                self._by_key.pop(key, None)
+    def _unlist(self, batch: Batch) -> None:
+        self._queued.discard(batch)
+        for write in batch.writes:
+            for key in write.entry.key, *write.links:
+                if self._by_key.get(key) is write:
+                    self._by_key.pop(key, None)
 
     def _call(self, nbytes: int, function: Callable[..., _T], *arguments: Any) -> _T | None:
-        deadline = time.monotonic() + self._breaker.timeout + transfer_time(nbytes)
-        return self._breaker.call(deadline, function, *arguments)
+        budget = Budget(self._breaker.timeout + transfer_time(nbytes))
+        return self._breaker.call(budget, function, *arguments)
 
     # Calls to the backend, which may hang
 
-    def _put(self, key: str, links: list[str], saved: record.Record) -> Status:
-        """Links come after their record, so they seldom dangle."""
-        newer = self._of_newer_versions([key, *links])
-        if key in newer:
-            return Status.NEWER
-        self._backend.put({key: record.pack(saved)})
-        if links := [link for link in links if link not in newer]:
-            self._backend.put(dict.fromkeys(links, bytes.fromhex(key)))
-        return Status.STORED
+    def _put(self, records: dict[str, record.Record], links: dict[str, StoredEntry]) -> set[str]:
+        """Return the keys that were left alone. Links come after records, so they seldom dangle."""
+        newer = self._of_newer_versions([*records, *links])
+        self._backend.put(
+            {key: record.pack(each) for key, each in records.items() if key not in newer}
+        )
+        self._backend.put(
+            {
+                link: bytes.fromhex(entry.key)
+                for link, entry in links.items()
+                if link not in newer and entry.key not in newer
+            }
+        )
+        return newer
 
     def _of_newer_versions(self, keys: list[str]) -> set[str]:
         """The keys that hold an entry of a newer format version, or link to one."""

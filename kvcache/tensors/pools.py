@@ -4,9 +4,10 @@ A row never changes while anyone but its writer holds its cell. The books see to
 """
 
 from collections.abc import Callable
+from functools import cached_property
 
 from kvcache._util import machine
-from kvcache._util.arrays import Array, Floats
+from kvcache._util.arrays import Floats
 from kvcache.cells.table import Span
 from kvcache.core.layout import Bindings
 from kvcache.core.pools import Pool, Visibility
@@ -15,6 +16,7 @@ from kvcache.errors import UnsupportedError
 from kvcache.tensors.layout import CacheLayout
 from kvcache.tensors.rows import Rows
 from kvcache.tensors.states import StateSlots
+from kvcache.tensors.transfer import Mover, OwnTransfer, require_methods
 
 
 class Tensors:
@@ -33,6 +35,20 @@ class Tensors:
                 self.rows[pool][number] = Rows(format, pool.layout.size)
             for number, layer in layout.states(pool.layout).items():
                 self.states[pool][number] = StateSlots(layer, pool.layout.size)
+        if layout.settings.transfer is not None:
+            require_methods(layout.settings.transfer, layout)
+
+    @cached_property
+    def movers(self) -> dict[Pool, Mover]:
+        """For files and stores, once `require_transfer` has passed."""
+        engine = self.layout.settings.transfer
+        own = {pool: OwnTransfer(self.rows[pool], self.states[pool]) for pool in self.pools}
+        return {p: Mover(self.layout, p.layout, own[p] if self.is_own else engine) for p in own}
+
+    def require_transfer(self, call: str) -> None:
+        if not self.is_own and self.layout.settings.transfer is None:
+            way_out = "; give the cache a transfer" if self.mode is TensorMode.EXTERNAL else ""
+            raise UnsupportedError(f"{self.absent(call)}{way_out}")
 
     def require_own(self, call: str) -> None:
         if not self.is_own:
@@ -67,22 +83,6 @@ class Tensors:
             last = slice(len(cells) - len(newer), None)
             k[last], v[last] = self.rows[exact][binding.source].read(newer)
         return k, v
-
-    def by_name(self, pool: Pool) -> dict[str, Array]:
-        """Writable views of a pool's tensors, with the cell as the first axis.
-
-        The names are those of the saved format.
-        """
-        kind = "recent_" if pool.visibility.recent else ""
-        named: dict[str, Array] = {
-            f"{number}.{kind}{half}": array
-            for number, rows in self.rows[pool].items()
-            for half, array in rows.by_cell().items()
-        }
-        for number, slots in self.states[pool].items():
-            for at, name in enumerate(sorted(slots.arrays)):
-                named[f"{number}.state.{at}"] = slots.arrays[name]
-        return named
 
     def close(self) -> None:
         """Give the memory back."""

@@ -48,17 +48,17 @@ class Rows:
         if values is not None:
             self._values[:, where] = values.swapaxes(0, 1)
 
+    def read_encoded(self, cells: Ints) -> Encoded:
+        """What `store` was given for these cells."""
+        values = self._values.take(cells, axis=1).swapaxes(0, 1) if self.format.v else None
+        return self._keys.take(cells, axis=1).swapaxes(0, 1), values
+
     def read(self, cells: Ints) -> tuple[Floats, Floats]:
         """The stored keys and values as [cells, kv_heads, dim]."""
         k = codec.decode(self.format.k, self._keys.swapaxes(0, 1)[cells], self._dim)
         if self.format.v is None:
             return k, k[..., -self._value_dim :].copy()
         return k, codec.decode(self.format.v, self._values.swapaxes(0, 1)[cells], self._value_dim)
-
-    def by_cell(self) -> dict[str, Bytes]:
-        """Writable views of the "keys" and any "values", as [cells, kv_heads, row bytes]."""
-        halves = {"keys": self._keys, **({"values": self._values} if self.format.v else {})}
-        return {name: half.swapaxes(0, 1) for name, half in halves.items()}
 
     def with_moved_keys(self, cells: Ints, offsets: Ints) -> PackedRows:
         """A passing copy of some rows, whose keys are in float32 and rotated by their offsets."""

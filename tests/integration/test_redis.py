@@ -27,6 +27,9 @@ from tests.storage.test_store import (  # noqa: F401 (they run here on the `stor
     test_stored_rows_have_the_same_bytes,
     test_the_match_goes_on_from_memory_into_the_store,
 )
+from tests.storage.test_transfer import (  # noqa: F401
+    test_entries_pass_between_modes_and_page_sizes,
+)
 from tests.storage.test_version_1 import FOLDER, IDENTITY, LAYERS, PROMPT, SETTINGS, assert_whole
 from tests.support import MIXES, serve, tokens
 
@@ -76,6 +79,7 @@ def test_a_server_stopped_half_way_costs_a_miss(
     server, method, at_once, lengths, how, monkeypatch, caplog
 ):
     monkeypatch.setattr("kvcache.storage.store._READS_AT_ONCE", at_once)
+    monkeypatch.setattr("kvcache.storage.writer._BATCHES", 1 << 30)  # an entry each
     if method == "get":
         once(server.url, tokens(1000))
     stock, calls = getattr(backend.Redis, method), iter(range(1000))

@@ -37,7 +37,10 @@ def test_the_plan_is_what_the_cache_allocates(layers, capacity, settings):
     plan, cache = kv.plan(layers, capacity, **settings), kv.Cache(layers, capacity, **settings)
     assert (plan.nbytes, plan.pools) == (cache.stats().nbytes, cache.stats().pools)
     tensors = cache._tensors
-    arrays = [array for pool in tensors.pools for array in tensors.by_name(pool).values()]
+    rows = [each for layers in tensors.rows.values() for each in layers.values()]
+    slots = [each for layers in tensors.states.values() for each in layers.values()]
+    arrays = [each._keys for each in rows] + [each._values for each in rows if each.format.v]
+    arrays += [array for each in slots for array in each.arrays.values()]
     assert plan.nbytes == sum(array.nbytes for array in arrays)
 
 

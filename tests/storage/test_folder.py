@@ -104,7 +104,7 @@ def test_a_full_disk_fails_no_request(tmp_path, monkeypatch, caplog):
             patch.setattr(os, "replace", full)
             serve(cache, tokens(300))
             cache.flush()
-        assert (cache.stats().store_errors, files(tmp_path)) == (2, [])
+        assert (cache.stats().store_errors, files(tmp_path)) == (1, [])
         assert "No space left" in caplog.text
         assert "No space left" in str(serve(cache, tokens(300, seed=1)))
         serve(cache, tokens(300))
@@ -141,7 +141,7 @@ def test_a_disk_that_hangs_costs_a_miss_and_the_queue_stays_bounded(tmp_path, mo
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("victim", [1, 3, 19, 22])
+@pytest.mark.parametrize("victim", [1, 3, 7, 9])
 def test_a_writer_killed_in_mid_write_leaves_a_store_that_works(tmp_path, victim):
     code = f"""
 rename, count = os.replace, iter(range(1, 1000))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import kvcache as kv
-from kvcache.storage import catalogue, folder, recency, writer
+from kvcache.storage import catalogue, folder, recency, threads, writer
 from tests.storage.test_folder import files
 from tests.storage.test_store import new
 from tests.support import slow, tokens
@@ -73,7 +73,7 @@ def work(monkeypatch):
     for name in ("has", "heads", "put", "touch"):
         count(folder.Folder, name, len)
     count(folder.Folder, "get", lambda key: 1)
-    count(catalogue.Catalogue, "key", lambda role: 1)
+    count(catalogue.Keys, "key", lambda role: 1)
     return counts
 
 
@@ -123,6 +123,7 @@ def test_the_document_is_evicted_after_its_ends_and_from_its_end(tmp_path, monke
             cache.close()
         else:
             monkeypatch.setattr(recency, "KEYS_A_SECOND", 1e12)
+            monkeypatch.setattr(threads, "_IDLE_SECONDS", 0)
             for thread in threading.enumerate():
                 if thread.name == "kvcache-store":
                     thread.join()
