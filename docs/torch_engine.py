@@ -2,7 +2,7 @@
 
     python docs/torch_engine.py "Why is the sky blue?" "Name a colour." --device cpu
 
-It borrows the weights of a transformers Llama, Mistral or Qwen2, and none of its caching.
+It borrows the weights of a transformers Llama, Mistral, Qwen2 or LFM2, and none of its caching.
 
 The scheduler (`Engine`) plans each pass while the `Worker` runs the last one on its own thread. So
 it knows neither that pass's tokens nor how many of its drafts will be accepted. It reserves cells
@@ -11,6 +11,7 @@ for every outcome, the worker uses those that it needs, and the scheduler commit
 
 import argparse
 import collections
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -21,20 +22,26 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import kvcache as kv
 
+FORMATS = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
+
 
 class PagedModel:
-    """The model, with its keys and values. It learns where they go from each pass's tables."""
+    """The model, with its keys, values and states. Each pass says where they go."""
 
     def __init__(self, model, cache):
-        if model.config.model_type not in ("llama", "mistral", "qwen2"):
+        if model.config.model_type not in ("llama", "mistral", "qwen2", "lfm2"):
             raise ValueError(f"this engine cannot run a {model.config.model_type} model")
         self.model, self.layers, self.pools = model, cache.layers, cache.stats().pools
-        self.keys, self.values = {}, {}
+        self.keys, self.values, self.states = {}, {}, {}
+        like = {"dtype": model.dtype, "device": model.device}
         for pool in self.pools:
             for number in pool.layers:
-                shape = pool.size, cache.layers[number].kv_heads, cache.layers[number].head_dim
-                self.keys[number] = torch.zeros(shape, dtype=model.dtype, device=model.device)
-                self.values[number] = torch.zeros_like(self.keys[number])
+                layer = cache.layers[number]
+                if isinstance(layer, kv.Recurrent):
+                    self.states[number] = torch.zeros(pool.size, *layer.shapes["conv"], **like)
+                else:
+                    shape = 2, pool.size, layer.kv_heads, layer.head_dim
+                    self.keys[number], self.values[number] = torch.zeros(shape, **like)
 
     def copy(self, copies):
         """Make the copies that `reserve` asked for, of a page that a sequence shared."""
@@ -45,25 +52,79 @@ class PagedModel:
                     for stored in (self.keys[number], self.values[number]):
                         stored[target] = stored[source]
 
-    def forward(self, tokens, positions, tables, wanted):
+    def forward(self, tokens, positions, tables, slots, wanted):
         """The logits after the tokens numbered in `wanted`. There is a table for each window."""
         decoder, device = self.model.model, self.model.device
         x = decoder.embed_tokens(torch.tensor(tokens, device=device))
         angles = decoder.rotary_emb(x, torch.tensor(positions, device=device)[None])
-        cos, sin = (each[0] for each in angles)
+        angles, is_lfm2 = [each[0] for each in angles], self.model.config.model_type == "lfm2"
         for number, block in enumerate(decoder.layers):
-            attention, normed = block.self_attn, block.input_layernorm(x)
-            q, k, v = (
-                project(normed).view(len(x), -1, attention.head_dim)
-                for project in (attention.q_proj, attention.k_proj, attention.v_proj)
-            )
-            q, k = apply_rotary_pos_emb(q, k, cos, sin)
-            table = tables[self.layers[number].window]
-            keys, values = self.keys[number], self.values[number]
-            keys[table.slots], values[table.slots] = k, v
-            x = x + attention.o_proj(table.attend(q, keys, values).flatten(1))
-            x = x + block.mlp(block.post_attention_layernorm(x))
-        return self.model.lm_head(decoder.norm(x[wanted]))
+            normed = (block.operator_norm if is_lfm2 else block.input_layernorm)(x)
+            if number in self.states:
+                x = x + self.convolve(number, block.conv, normed, slots)
+            else:
+                attended = self.attend(number, block.self_attn, normed, angles, tables)
+                x = x + (block.self_attn.out_proj if is_lfm2 else block.self_attn.o_proj)(attended)
+            if is_lfm2:
+                x = x + block.feed_forward(block.ffn_norm(x))
+            else:
+                x = x + block.mlp(block.post_attention_layernorm(x))
+        return self.model.lm_head((decoder.embedding_norm if is_lfm2 else decoder.norm)(x[wanted]))
+
+    def attend(self, number, attention, x, angles, tables):
+        q, k, v = (
+            project(x).view(len(x), -1, attention.head_dim)
+            for project in (attention.q_proj, attention.k_proj, attention.v_proj)
+        )
+        if hasattr(attention, "q_layernorm"):
+            q, k = attention.q_layernorm(q), attention.k_layernorm(k)
+        q, k = apply_rotary_pos_emb(q, k, *angles)
+        table = tables[self.layers[number].window]
+        keys, values = self.keys[number], self.values[number]
+        keys[table.slots], values[table.slots] = k, v
+        return table.attend(q, keys, values).flatten(1)
+
+    def convolve(self, number, mixer, x, slots):
+        """LFM2's recurrent layer. Its state is the last few inputs of a short convolution."""
+        (in_gate, out_gate, x), states, out = mixer.in_proj(x).chunk(3, -1), self.states[number], []
+        inputs = (in_gate * x).split([each.count for each in slots])
+        for own, (_, source, targets) in zip(inputs, slots, strict=True):
+            before = states[source] if source >= 0 else torch.zeros_like(states[0])
+            # The state after each token: [tokens, channels, taps].
+            after = torch.cat([before.T, own]).unfold(0, before.shape[1], 1)[1:]
+            states[targets] = after[-len(targets) :]
+            out.append((after * mixer.conv.weight[:, 0]).sum(-1))
+        return mixer.out_proj(out_gate * (torch.cat(out) + (mixer.conv.bias if mixer.bias else 0)))
+
+
+class Transfer:
+    """How the cache copies rows and states out to a file or a store, and back in.
+
+    It reads only what is committed, which no pass is writing. But it writes in cells that a queued
+    pass of their last owner may still write in, so those writes wait their turn behind it.
+    """
+
+    def __init__(self, engine):
+        self.engine = engine
+
+    def read(self, layer, cells):
+        model, cells = self.engine.worker.model, torch.from_numpy(cells)
+        return [each[layer][cells].view(torch.uint8).cpu() for each in (model.keys, model.values)]
+
+    def write(self, layer, cells, k, v):
+        model = self.engine.worker.model
+        for stored, rows in (model.keys[layer], k), (model.values[layer], v):
+            self.assign(stored.view(torch.uint8), torch.from_numpy(cells), rows)
+
+    def read_state(self, layer, slot):
+        return {"conv": self.engine.worker.model.states[layer][slot].float().cpu()}
+
+    def write_state(self, layer, slot, state):
+        self.assign(self.engine.worker.model.states[layer], slot, state["conv"])
+
+    def assign(self, stored, index, values):
+        values = torch.tensor(values, dtype=stored.dtype, device=stored.device)
+        self.engine.thread.submit(stored.__setitem__, index, values).result()
 
 
 class DeviceTable:
@@ -102,6 +163,8 @@ class Progress:
 
     tokens: list[int]
     computed: int = 0
+    slot: int = -1
+    """Where the state after the computed tokens is; -1 for zeros."""
     has_stopped: bool = False
 
 
@@ -112,6 +175,18 @@ class Job(NamedTuple):
     indices: range
     count: int
     copies: tuple
+    source: int | None
+    """The slot of the state to start from; None if the pass in flight decides that."""
+    slots: list[int]
+    """For the state after the last token that is no draft, and after each draft."""
+
+
+class StateSlots(NamedTuple):
+    """A sequence has `count` tokens in a pass. The states after its last few go in `targets`."""
+
+    count: int
+    source: int
+    targets: list[int]
 
 
 class Plan(NamedTuple):
@@ -127,6 +202,7 @@ class Result(NamedTuple):
     drafts: list[int]
     sampled: list[int]
     """The drafts that were accepted, and one token more. Empty until the prompt is finished."""
+    slots: list[int]
 
 
 def prompt_lookup(tokens, count):
@@ -149,9 +225,10 @@ class Worker:
     @torch.inference_mode()
     def forward(self, plan):
         """Run a pass, and return a `Result` for each `Progress` that had something to compute."""
-        tokens, positions, wanted, parts, results = [], [], [], {}, {}
-        for b, (progress, indices, count, copies) in enumerate(plan.jobs):
+        tokens, positions, wanted, slots, parts, results = [], [], [], [], {}, {}
+        for b, (progress, indices, count, copies, source, targets) in enumerate(plan.jobs):
             self.model.copy(copies)
+            progress.slot = progress.slot if source is None else source
             start = progress.computed = max(progress.computed, indices.start)  # after any hit
             count = min(count, indices.stop - start)
             if progress.has_stopped or not count:  # it ended in the pass before this one
@@ -165,15 +242,20 @@ class Worker:
             tokens += new
             positions += range(start, start + len(new))
             parts[b] = slice(start - indices.start, start - indices.start + len(new))
-            results[progress] = Result(known, drafts, sampled=[])
+            slots.append(StateSlots(len(new), progress.slot, targets[: 1 + len(drafts)]))
+            results[progress] = Result(known, drafts, [], targets)
         if tokens:
             tables = {
                 window: DeviceTable(table, parts, self.page_size, self.device)
                 for window, table in plan.tables.items()
             }
-            chosen = self.model.forward(tokens, positions, tables, wanted).argmax(-1).tolist()
+            chosen = (
+                self.model.forward(tokens, positions, tables, slots, wanted).argmax(-1).tolist()
+            )
             for progress, result in results.items():
                 self.verify(progress, result, chosen)
+                if result.slots:
+                    progress.slot = result.slots[len(result.sampled[:-1])]
                 chosen = chosen[len(result.drafts) + 1 :]
         return results
 
@@ -202,6 +284,7 @@ class Request:
     progress: Progress | None = None
     in_flight: int = 0
     """The most tokens that the pass in flight may compute for it."""
+    slots_in_flight: list[int] = field(default_factory=list)
 
     @property
     def tokens(self):
@@ -211,22 +294,34 @@ class Request:
 class Engine:
     """The scheduler: continuous batching, one pass ahead of the worker."""
 
-    def __init__(self, model, capacity, page_size=16, max_running=16, max_batch=256, drafts=4):
+    def __init__(
+        self, model, capacity, page_size=16, max_running=16, max_batch=256, drafts=4, **store
+    ):
+        """`store` has any of the cache's `model_id`, `store`, `store_limit` and `store_timeout`."""
         if drafts < 0:
             raise ValueError(f"drafts must be 0 or more, not {drafts}")
+        layers = kv.layers_from_config(model.config)
+        self.has_state = any(isinstance(layer, kv.Recurrent) for layer in layers)
         self.cache = kv.Cache(
-            kv.layers_from_config(model.config),
+            layers,
             capacity,
+            k=FORMATS[model.dtype],
+            v=FORMATS[model.dtype],
             tensors="external",
+            transfer=Transfer(self),
             page_size=page_size,
             sequences=max_running,
             max_batch=2 * max_batch,  # two passes hold cells at once
+            checkpoints=8 + self.has_state * max_running * (1 + 2 * drafts),  # and slots
+            **store,
         )
         self.worker = Worker(model, self.cache, page_size)
         self.thread = ThreadPoolExecutor(1)  # with one thread, passes run in order
         self.last_pass = None  # the future results of the pass in flight
         self.max_running, self.max_batch, self.drafts = max_running, max_batch, drafts
-        self.layer_by_window = {layer.window: n for n, layer in enumerate(self.cache.layers)}
+        self.layer_by_window = {
+            layer.window: n for n, layer in enumerate(layers) if isinstance(layer, kv.Attention)
+        }
         self.waiting, self.running = collections.deque(), []  # each has the oldest first
         self.admitting = True
         self.preemptions = self.computed_tokens = self.drafted_tokens = self.accepted_drafts = 0
@@ -250,6 +345,7 @@ class Engine:
             self.last_pass = next_pass
             for request in self.running:
                 request.in_flight = jobs[request].count if request in jobs else 0
+                request.slots_in_flight = jobs[request].slots if request in jobs else []
         except BaseException:  # a pass may be half written, so go back to what is committed
             self.last_pass = None
             while self.running:
@@ -278,7 +374,8 @@ class Engine:
         request = self.waiting[0]
         if self.running and not self.cache.admits(request.tokens):
             return False
-        request.seq, request.in_flight = self.cache.begin(request.tokens), 0
+        request.seq = self.cache.begin(request.tokens)
+        request.in_flight, request.slots_in_flight = 0, []
         request.progress = Progress(request.tokens)
         self.running.append(self.waiting.popleft())
         return True
@@ -319,11 +416,18 @@ class Engine:
         latest = len(seq) + request.in_flight  # where the job starts if every draft is accepted
         earliest = min(latest, known)  # and if none is
         count = min(max(known - latest, 1) + drafts, budget)
+        if self.has_state:  # a state is kept only where a pass ends, so end where the cache asks
+            ends = itertools.accumulate(map(len, seq.chunks(known)), initial=len(seq))
+            count = min(count, next((end - latest for end in ends if end > latest), count))
         end = len(request.prompt) + request.max_tokens - 1  # the last token needs no row
         if not (indices := range(earliest, min(latest + count, end))):
             return None
-        copies = seq.reserve(indices.stop - len(seq))
-        return Job(request.progress, indices, min(count, len(indices)), copies)
+        states = len(request.slots_in_flight) + 1 + drafts if self.has_state else 0
+        copies = seq.reserve(indices.stop - len(seq), states=states)
+        source, reserved = seq.slots() if self.has_state else (-1, [])
+        slots = [int(slot) for slot in reserved if slot not in request.slots_in_flight]
+        source = None if request.in_flight else source
+        return Job(request.progress, indices, min(count, len(indices)), copies, source, slots)
 
     def plan(self, jobs):
         batch = {request.seq: job.indices for request, job in jobs.items()}
@@ -332,13 +436,14 @@ class Engine:
 
     def commit(self, results):
         """Name the tokens that a pass computed. A rejected draft's cell just stays reserved."""
-        for known, drafts, sampled in results.values():
+        for known, drafts, sampled, _ in results.values():
             self.computed_tokens += len(known) + len(drafts)
             self.drafted_tokens += len(drafts)
             self.accepted_drafts += len(sampled[:-1])
         for request in [each for each in self.running if each.progress in results]:
-            known, _, sampled = results[request.progress]
-            self.cache.commit({request.seq: known + sampled[:-1]})
+            known, _, sampled, slots = results[request.progress]
+            states = {request.seq: slots[len(sampled[:-1])]} if slots else None
+            self.cache.commit({request.seq: known + sampled[:-1]}, states=states)
             request.answer += sampled
             has_stopped = sampled and sampled[-1] in self.worker.stop_tokens
             if has_stopped or len(request.answer) == request.max_tokens:
@@ -358,12 +463,15 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--max-tokens", type=int, default=40)
+    parser.add_argument("--store", help="a folder or a redis:// URL that keeps prefixes")
+    parser.add_argument("--model-id", help="for a store: a name that changes when the weights do")
     arguments = parser.parse_args()
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
     model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
     chats = [[{"role": "user", "content": question}] for question in arguments.questions]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
-    engine = Engine(model.to(arguments.device), capacity=4096)
+    store = {"store": arguments.store, "model_id": arguments.model_id}
+    engine = Engine(model.to(arguments.device), capacity=4096, **store)
     for request in engine.generate(prompts, arguments.max_tokens):
         print(request.error or tokenizer.decode(request.answer, skip_special_tokens=True))
     reused = engine.cache.stats().reused_tokens

@@ -26,6 +26,7 @@ TINY_MODELS = [
     ("llama", {}),
     ("mistral", {"sliding_window": 8}),
     ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}),
+    ("lfm2", {"layer_types": ["conv", "full_attention"], "conv_bias": True}),
 ]
 
 
