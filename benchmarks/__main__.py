@@ -41,6 +41,7 @@ BENCHMARKS = {
         *(bookkeeping.crowd, bookkeeping.index, bookkeeping.step, steps.batches, steps.tables),
         *(crowds.growth, startup.startup, soak.soak, real_verdicts.real_verdicts),
         *(quality.quality, attach.attach, attach.cuts, store.store, store.document),
+        store.transfer,
         *(
             conversations.conversations,
             schedulers.schedulers,

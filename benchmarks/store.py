@@ -1,13 +1,19 @@
 """What a store saves a new process on a long prompt, and what it costs requests that share one."""
 
+import contextlib
 import hashlib
 import json
+import runpy
 import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -17,6 +23,7 @@ from benchmarks.harness import MissingPeer, Table, duration, peer, times
 from kvcache import engine
 from kvcache.cli.generate import DEFAULT_MODEL
 
+TORCH_ENGINE = Path(__file__).parent.parent / "docs" / "torch_engine.py"
 FULL, WINDOW = kv.Attention(2, 64), kv.Attention(2, 64, window=512)
 MODELS = {
     "full": [FULL, FULL],
@@ -79,17 +86,9 @@ def _requests(layers, length, count, place, clock):
     with kv.Cache(layers, length + 64 * len(prompts), model_id="toy", store=place) as cache:
 
         def serve(some):
-            for prompt in some:
-                with cache.begin(prompt) as seq:
-                    for chunk in seq.chunks():
-                        with cache.step({seq: chunk}) as step:
-                            for number, layer in enumerate(layers):
-                                if isinstance(layer, kv.Attention):
-                                    step.write(number, *np.ones((2, len(chunk), 2, 64), "f4"))
-                                else:
-                                    step.state(number, seq)["state"] += 1
+            reuses = [_compute(cache, prompt) for prompt in some]
             cache.flush()
-            return seq.reuse
+            return reuses[-1]
 
         serve(prompts[:2])  # the second leaves a checkpoint at the document's end
         started = clock()
@@ -98,6 +97,92 @@ def _requests(layers, length, count, place, clock):
         assert reuse.length >= length
         assert not cache.stats().store_errors
     return seconds / count
+
+
+def transfer(runs=7, clock=time.perf_counter):
+    table = Table(
+        "A store through a transfer",
+        "`begin` of a 4,096-token prompt that is in a folder, with the cache's own tensors and with "
+        "an engine's, in pages of 16. One engine keeps NumPy arrays, and the other is "
+        "`docs/torch_engine.py`'s, on the CPU. The layers are SmolLM2-135M's in f16, and then the "
+        "same with every second one a window of 512 or LFM2's convolution. The folder is in the "
+        "system's page cache, and the tensors have been written before. Each figure is the median "
+        f"of {runs} runs, taken in turns.",
+        ["model", "own tensors", "NumPy", "ratio", "PyTorch", "ratio"],
+    )
+    full, prompt = kv.Attention(3, 64), np.random.default_rng(0).integers(50_000, size=4096)
+    others = full, kv.Attention(3, 64, window=512), kv.Recurrent({"conv": (576, 3)})
+    for name, other in zip(MODELS, others, strict=True):
+        with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+            new = partial(kv.Cache, [other, full] * 15, 16_384, model_id="toy", store=folder)
+            caches = new(), _NumPyEngine(new).cache, _torch_cache(new)
+            for cache in caches:
+                stack.enter_context(cache)
+            _compute(caches[0], prompt)
+            caches[0].flush()
+            samples = [[_begin(each, prompt, clock) for each in caches] for _ in range(runs + 2)]
+        own, *engines = np.median(samples[2:], axis=0)
+        cells = (cell for each in engines for cell in (duration(each), times(each / own)))
+        table.add(name, duration(own), *cells)
+    return table
+
+
+def _begin(cache, prompt, clock):
+    cache.clear()
+    started = clock()
+    seq = cache.begin(prompt)
+    seconds = clock() - started
+    assert seq.reuse.from_store == len(prompt) - 1
+    seq.release(keep=False)
+    return seconds
+
+
+class _NumPyEngine:
+    def __init__(self, new_cache):
+        self.cache = cache = new_cache(tensors="external", page_size=16, transfer=self)
+        self.arrays = {}
+        for pool in cache.stats().pools:
+            shape = (pool.size, 576, 3) if pool.kind == "recurrent" else (2, pool.size, 3, 64)
+            self.arrays |= {number: np.zeros(shape, np.float16) for number in pool.layers}
+
+    def read(self, layer, cells):
+        return tuple(self.arrays[layer].view(np.uint8)[:, cells])
+
+    def write(self, layer, cells, k, v):
+        keys, values = self.arrays[layer].view(np.uint8)
+        keys[cells], values[cells] = k, v
+
+    def read_state(self, layer, slot):
+        return {"conv": self.arrays[layer][slot].astype(np.float32)}
+
+    def write_state(self, layer, slot, state):
+        self.arrays[layer][slot] = state["conv"]
+
+
+def _torch_cache(new_cache):
+    """The worked engine's tensors, thread and transfer, without any weights."""
+    torch, worked = peer("torch"), runpy.run_path(str(TORCH_ENGINE))
+    parts = SimpleNamespace(thread=ThreadPoolExecutor(1))
+    cache = new_cache(tensors="external", page_size=16, transfer=worked["Transfer"](parts))
+    config = SimpleNamespace(model_type="llama")
+    model = SimpleNamespace(config=config, dtype=torch.float16, device="cpu")
+    parts.worker = SimpleNamespace(model=worked["PagedModel"](model, cache))
+    return cache
+
+
+def _compute(cache, prompt):
+    """A request that writes every layer, and does no arithmetic."""
+    with cache.begin(prompt) as seq:
+        for chunk in seq.chunks():
+            with cache.step({seq: chunk}) as step:
+                for number, layer in enumerate(cache.layers):
+                    if isinstance(layer, kv.Attention):
+                        shape = 2, len(chunk), layer.kv_heads, layer.head_dim
+                        step.write(number, *np.ones(shape, "f4"))
+                    else:
+                        for state in step.state(number, seq).values():
+                            state += 1
+    return seq.reuse
 
 
 def _redis_server():

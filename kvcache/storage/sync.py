@@ -11,6 +11,7 @@ from typing import TypeVar
 from kvcache.core.gate import Gate
 from kvcache.core.sequence_state import Prompt, SequenceState
 from kvcache.errors import InvalidInputError
+from kvcache.prefix.chain import HashChain
 from kvcache.storage.catalogue import Keys, scope_of
 from kvcache.storage.fetch import Fetch
 from kvcache.storage.offload import Offload
@@ -66,13 +67,16 @@ class StoreSync:
 
     def close(self) -> None:
         """After `Manager.close`. Other threads' releases must not lose their rows to it."""
-        self._offload(self._gate.read(lambda: [*self._under_way, *self._take_released()]))
+        for each in self._gate.read(list, self._under_way):
+            theirs = each.sequence.chain  # which two threads cannot use at once
+            chain = HashChain(theirs.tokens, theirs.block_size, *theirs.identity)
+            each.run(self._store, Keys(self._scope, chain, self._key_before))
+        self._offload(self._gate.read(self._take_released))
         self._store.writer.close()
 
     def _offload(self, offloads: list[Offload]) -> None:
         for each in offloads:
-            chain = each.sequence.chain  # it keeps its last digest, so each thread needs its own
-            each.run(self._store, Keys(self._scope, chain.fork(chain.tokens), self._key_before))
+            each.run(self._store, Keys(self._scope, each.sequence.chain, self._key_before))
 
     # In the gate
 

@@ -33,6 +33,10 @@ def models():
     model = transformers.AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
     text = " ".join(f"Room {n} of the museum has {n * 7 % 31} fossils." for n in range(200))
     yield "SmolLM2", on_the_best_device(model), tokenizer(text)["input_ids"][:LENGTH]
+    yield from tiny_models()
+
+
+def tiny_models():
     for name, options in TINY_MODELS[1:]:
         prompt = random.Random(0).choices(range(99), k=LENGTH)
         yield name, tiny(name, **options, eos_token_id=None), prompt
@@ -49,7 +53,6 @@ def serve_each(url, page_size):
             "name": name,
             "pools": [pool.kind for pool in cache.stats().pools],
             "answer": request.answer,
-            "stock": request.answer if name == "SmolLM2" else stock(model, prompt, ANSWER),
             "from_store": request.seq.reuse.from_store,
             "computed": engine.computed_tokens,
             "errors": cache.stats().store_errors,
@@ -68,11 +71,14 @@ def test_a_second_process_takes_the_prompt_from_the_cluster_and_gives_the_same_t
     kinds = [["full"], ["window"], ["full", "window"], ["full", "recurrent"]]
     assert [each["pools"] for each in second] == kinds
     for cold, warm in zip(first, second, strict=True):
-        assert warm["answer"] == cold["answer"] == cold["stock"], cold["name"]
+        assert warm["answer"] == cold["answer"], cold["name"]
         assert len(set(warm["answer"])) > 3
         assert (cold["from_store"], warm["from_store"]) == (0, LENGTH - 1)
         assert cold["computed"] - warm["computed"] == LENGTH - 1
         assert cold["errors"] == warm["errors"] == 0
+    assert [each["answer"] for each in second[1:]] == [
+        stock(*rest, ANSWER) for _, *rest in tiny_models()
+    ]
 
 
 if __name__ == "__main__":
