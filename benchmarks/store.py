@@ -102,7 +102,7 @@ def _requests(layers, length, count, place, clock):
 def transfer(runs=7, clock=time.perf_counter):
     table = Table(
         "A store through a transfer",
-        "`begin` of a 4,096-token prompt that is in a folder, with the cache's own tensors and with "
+        "`begin` of a 4,096-token prompt from a folder, with the cache's own tensors and with "
         "an engine's, in pages of 16. One engine keeps NumPy arrays, and the other is "
         "`docs/torch_engine.py`'s, on the CPU. The layers are SmolLM2-135M's in f16, and then the "
         "same with every second one a window of 512 or LFM2's convolution. The folder is in the "

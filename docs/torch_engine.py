@@ -113,18 +113,23 @@ class Transfer:
 
     def write(self, layer, cells, k, v):
         model = self.engine.worker.model
-        for stored, rows in (model.keys[layer], k), (model.values[layer], v):
-            self.assign(stored.view(torch.uint8), torch.from_numpy(cells), rows)
+        k, v = (torch.tensor(each).view(model.model.dtype) for each in (k, v))
+        self.assign(cells, [(model.keys[layer], k), (model.values[layer], v)])
 
     def read_state(self, layer, slot):
         return {"conv": self.engine.worker.model.states[layer][slot].float().cpu()}
 
     def write_state(self, layer, slot, state):
-        self.assign(self.engine.worker.model.states[layer], slot, state["conv"])
+        self.assign(
+            [slot], [(self.engine.worker.model.states[layer], torch.tensor(state["conv"])[None])]
+        )
 
-    def assign(self, stored, index, values):
-        values = torch.tensor(values, dtype=stored.dtype, device=stored.device)
-        self.engine.thread.submit(stored.__setitem__, index, values).result()
+    def assign(self, cells, pairs):
+        def run():
+            for stored, new in pairs:
+                stored.index_copy_(0, torch.as_tensor(cells, device=stored.device), new.to(stored))
+
+        self.engine.thread.submit(run).result()
 
 
 class DeviceTable:

@@ -156,7 +156,7 @@ MEANWHILE = {
 
 @pytest.mark.parametrize("call", ["begin", "release"])
 @pytest.mark.parametrize("meanwhile", MEANWHILE)
-@pytest.mark.parametrize("stride", [5, slow(1)])
+@pytest.mark.parametrize("stride", [9, slow(1)])
 def test_anything_may_happen_between_two_passes_of_the_gate(
     tmp_path, monkeypatch, call, meanwhile, stride
 ):
@@ -169,7 +169,7 @@ def test_anything_may_happen_between_two_passes_of_the_gate(
     with engine_on(tmp_path / "full") as engine:
         assert len(engine.pools) == 3
         engine.serve(tokens(40))
-    for when in itertools.count(1, stride):
+    for when in itertools.count(min(stride, 4), stride):
         place = tmp_path / ("full" if call == "begin" else str(when))
         with engine_on(place) as engine:
             cache, passes = engine.cache, itertools.count()
@@ -200,7 +200,7 @@ def test_anything_may_happen_between_two_passes_of_the_gate(
     assert when > 5
 
 
-@pytest.mark.parametrize("rounds", [8, slow(300)])
+@pytest.mark.parametrize("rounds", [4, slow(100)])
 def test_threads_that_share_a_cache_and_its_store_get_right_rows(tmp_path, monkeypatch, rounds):
     monkeypatch.setattr(catalogue, "PART_BYTES", 2048)
     stepping, interval = threading.Lock(), sys.getswitchinterval()

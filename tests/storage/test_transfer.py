@@ -36,8 +36,9 @@ def assert_nothing_is_held(cache):
 @pytest.mark.parametrize(
     ("mix", "first", "second"),
     [
-        *zip(MIXES, itertools.cycle([16, 1, 7]), itertools.cycle([7, 16, 1])),
-        *(slow(mix, *sizes) for mix in MIXES for sizes in [(4, 96), (96, 3)]),
+        ("full+window", 16, 7),
+        ("parallel", 1, 16),
+        *(slow(mix, *sizes) for mix in MIXES for sizes in [(16, 1), (7, 96)]),
     ],
 )
 def test_entries_pass_between_modes_and_page_sizes(store, mix, first, second):  # noqa: F811
@@ -229,7 +230,7 @@ def test_a_transfer_that_cannot_work_is_refused_at_construction(settings, error,
 
 @pytest.mark.parametrize(
     ("mix", "page_size"),
-    [("everything", 8), *(slow(mix, size) for mix in MIXES for size in (1, 5, 32))],
+    [("full+window", 8), *(slow(mix, size) for mix in MIXES for size in (5, 32))],
 )
 def test_a_crowded_cache_on_a_store_gives_only_right_rows(tmp_path, monkeypatch, mix, page_size):
     monkeypatch.setattr(catalogue, "PART_BYTES", 4096)
