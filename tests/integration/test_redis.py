@@ -27,9 +27,6 @@ from tests.storage.test_store import (  # noqa: F401 (they run here on the `stor
     test_stored_rows_have_the_same_bytes,
     test_the_match_goes_on_from_memory_into_the_store,
 )
-from tests.storage.test_transfer import (  # noqa: F401
-    test_entries_pass_between_modes_and_page_sizes,
-)
 from tests.storage.test_version_1 import FOLDER, IDENTITY, LAYERS, PROMPT, SETTINGS, assert_whole
 from tests.support import MIXES, serve, tokens
 

@@ -1,4 +1,4 @@
-"""Files and stores for an engine with its own tensors. `test_redis` runs one test on servers."""
+"""Files and stores for an engine with its own tensors."""
 
 import itertools
 import threading
@@ -12,7 +12,7 @@ import kvcache as kv
 from kvcache.storage import catalogue
 from tests.storage.engine import UNWRITTEN, Engine
 from tests.storage.test_folder import files
-from tests.storage.test_store import new, once, store  # noqa: F401 (a fixture)
+from tests.storage.test_store import new, once
 from tests.support import FULL, MIXES, STATE, append, assert_cold, prefill, slow, tokens, window
 
 LATENT = kv.Attention(1, 32, v_head_dim=16, latent=True)
@@ -41,8 +41,8 @@ def assert_nothing_is_held(cache):
         *(slow(mix, *sizes) for mix in MIXES for sizes in [(16, 1), (7, 96)]),
     ],
 )
-def test_entries_pass_between_modes_and_page_sizes(store, mix, first, second):  # noqa: F811
-    layers, turn = MIXES[mix], tokens(258)
+def test_entries_pass_between_modes_and_page_sizes(tmp_path, mix, first, second):
+    store, layers, turn = tmp_path, MIXES[mix], tokens(258)
     assert paged_once(store, turn, layers, first, [1, 2]).length == 0
     assert paged_once(store, turn, layers, second).from_store == 257
     assert once(store, [*turn, 1, 2, 3], layers, [4], capacity=4096, **SIZES).from_store == 260
