@@ -75,7 +75,7 @@ def test_the_entries_of_each_version_open(server, version):
 def test_a_server_stopped_half_way_costs_a_miss(
     server, method, at_once, lengths, how, monkeypatch, caplog
 ):
-    monkeypatch.setattr("kvcache.storage.store._READS_AT_ONCE", at_once)
+    monkeypatch.setattr("kvcache.storage.reader._READS_AT_ONCE", at_once)
     monkeypatch.setattr("kvcache.storage.writer._BATCHES", 1 << 30)  # an entry each
     if method == "get":
         once(server.url, tokens(1000))
