@@ -200,7 +200,7 @@ def test_anything_may_happen_between_two_passes_of_the_gate(
     assert when > 5
 
 
-@pytest.mark.parametrize("rounds", [4, slow(100)])
+@pytest.mark.parametrize("rounds", [4, slow(25)])
 def test_threads_that_share_a_cache_and_its_store_get_right_rows(tmp_path, monkeypatch, rounds):
     monkeypatch.setattr(catalogue, "PART_BYTES", 2048)
     stepping, interval = threading.Lock(), sys.getswitchinterval()

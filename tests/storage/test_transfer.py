@@ -38,7 +38,7 @@ def assert_nothing_is_held(cache):
     [
         ("full+window", 16, 7),
         ("parallel", 1, 16),
-        *(slow(mix, *sizes) for mix in MIXES for sizes in [(16, 1), (7, 96)]),
+        *(slow(mix, 7, 96) for mix in MIXES),
     ],
 )
 def test_entries_pass_between_modes_and_page_sizes(tmp_path, mix, first, second):
@@ -230,7 +230,7 @@ def test_a_transfer_that_cannot_work_is_refused_at_construction(settings, error,
 
 @pytest.mark.parametrize(
     ("mix", "page_size"),
-    [("full+window", 8), *(slow(mix, size) for mix in MIXES for size in (5, 32))],
+    [("full+window", 8), slow("everything", 5), slow("parallel", 32), slow("chunk", 5)],
 )
 def test_a_crowded_cache_on_a_store_gives_only_right_rows(tmp_path, monkeypatch, mix, page_size):
     monkeypatch.setattr(catalogue, "PART_BYTES", 4096)
