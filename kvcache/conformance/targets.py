@@ -27,7 +27,11 @@ BUILT_IN = {
     "openvino": "kvcache.conformance.adapters.openvino:OpenVino",
     "openvino-attention": "kvcache.conformance.adapters.openvino:OpenVinoAttention",
     "sglang": "kvcache.conformance.adapters.sglang:Sglang",
+    "sglang-scheduler": "kvcache.conformance.adapters.sglang_scheduler:SglangScheduler",
     "transformers": "kvcache.conformance.adapters.transformers:Transformers",
+    "transformers-scheduler": (
+        "kvcache.conformance.adapters.transformers_scheduler:TransformersScheduler"
+    ),
     "vllm": "kvcache.conformance.adapters.vllm:Vllm",
     "vllm-same-path": "kvcache.conformance.adapters.vllm:VllmSamePath",
 }

@@ -9,7 +9,7 @@ import contextlib
 import hashlib
 import importlib.metadata
 from array import array
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -119,6 +119,18 @@ def token_allocator(setup: Setup, size: int) -> Any:
     return allocators.PagedTokenToKVPoolAllocator(size, page, kind, "cpu", pool, need_sort=False)
 
 
+def spare_slots(tree: Any, layers: Sequence[Layer]) -> list[int]:
+    """For each pool, how many slots are free or can be evicted."""
+    allocator = tree.token_to_kv_pool_allocator
+    windows = allocator.window_pool_names() if _WINDOW in layers else ()
+    free = allocator.full_available_size() if windows else allocator.available_size()
+    spare = [tree.req_to_token_pool.available_size(), free + tree.full_evictable_size()]
+    spare += [tree.window_available_size(n) + tree.window_evictable_size(n) for n in windows]
+    if _MAMBA in layers:
+        spare.append(allocator.state.slots.available_size() + tree.mamba_evictable_size())
+    return spare
+
+
 def _image(prompt: list[int], start: int, stop: int, digest: str) -> Any:
     """SGLang writes over an image's tokens. A real digest settles them, so this one covers them."""
     item = endings.MultimodalDataItem(modality=endings.Modality.IMAGE, offsets=[(start, stop - 1)])
@@ -205,7 +217,7 @@ class Sglang(Adapter):
         self.live: dict[int, Any] = {}
         self.batches: dict[int, Any] = {}
         self.loaded: dict[str, Any] = {}  # each load of a LoRA adapter gets an id of its own
-        self.all_slots = self._spare()
+        self.all_slots = spare_slots(self.tree, setup.layers)
 
     def begin(
         self,
@@ -292,7 +304,8 @@ class Sglang(Adapter):
         return {"state": self.states[int(slot)].copy()}
 
     def used(self) -> int:
-        return sum(abs(a - b) for a, b in zip(self.all_slots, self._spare(), strict=True))
+        spare = spare_slots(self.tree, self.setup.layers)
+        return sum(abs(a - b) for a, b in zip(self.all_slots, spare, strict=True))
 
     def audit(self) -> None:
         self.tree.sanity_check()
@@ -352,14 +365,3 @@ class Sglang(Adapter):
         if self.setup.layers[layer] == _WINDOW:
             slots = self.allocator.translate_loc_from_full_to_swa(slots)
         return np.asarray(slots)
-
-    def _spare(self) -> list[int]:
-        """For each pool, how many slots are free or can be evicted."""
-        tree, allocator = self.tree, self.allocator
-        windows = allocator.window_pool_names() if _WINDOW in self.setup.layers else ()
-        free = allocator.full_available_size() if windows else allocator.available_size()
-        spare = [self.pool.available_size(), free + tree.full_evictable_size()]
-        spare += [tree.window_available_size(n) + tree.window_evictable_size(n) for n in windows]
-        if _MAMBA in self.setup.layers:
-            spare.append(allocator.state.slots.available_size() + tree.mamba_evictable_size())
-        return spare
