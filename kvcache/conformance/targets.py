@@ -61,6 +61,7 @@ class Description:
     streams: tuple[str, ...] = ()
     """Only a scheduler has any."""
     may_fail: tuple[str, ...] = ()
+    not_driven: tuple[str, ...] = ()
     keeps_logits: bool = False
 
     def enlarged(self, setup: Setup) -> Setup:
@@ -174,6 +175,7 @@ def _describe_scheduler(adapter: type[SchedulerAdapter]) -> Description:
         empty_sequences=False,
         streams=tuple(streams),
         may_fail=tuple(may_fail),
+        not_driven=tuple(adapter.not_driven),
     )
 
 

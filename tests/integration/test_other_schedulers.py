@@ -126,6 +126,7 @@ def sglang():
 
 def test_sglang_is_sound_without_mixed_chunks_on_a_mamba_model(sglang):
     assert not sglang["findings"]
+    assert any(line.startswith("HiCache, ") for line in sglang["not_checked"])
     assert never_happened(sglang["not_checked"]) == "an accepted draft, a rejected draft"
 
 

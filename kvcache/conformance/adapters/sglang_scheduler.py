@@ -1,7 +1,6 @@
 """SGLang's scheduler in its overlap loop, with full, sliding-window and Mamba models.
 
 A pass runs as it is launched, and only its tokens are in flight until the scheduler waits for them.
-So a race between a GPU's streams is not seen. Nor are drafts, HiCache, LoRA adapters or images.
 """
 
 import contextlib
@@ -33,7 +32,7 @@ from kvcache.layers import Layer
 _logits = require("sglang.srt.layers.logits_processor", "sglang")
 
 _VOCABULARY = 256
-_CONFIG = {
+_CONFIG: dict[str, Any] = {
     **dict.fromkeys(["hidden_size", "intermediate_size", "head_dim"], 8),
     **dict.fromkeys(["num_attention_heads", "num_key_value_heads"], 1),
     "architectures": ["Qwen2ForCausalLM"],
@@ -72,7 +71,7 @@ def _setup(layers: list[Layer], page: int, **server_arguments: Any) -> Setup:
     )
 
 
-class _Model(torch.nn.Module):  # type: ignore[misc, name-defined]
+class _Model(torch.nn.Module):  # type: ignore[misc]
     """The adapter gives each instance its `forward`."""
 
     def __init__(self, config: Any, **_: Any) -> None:
@@ -94,6 +93,12 @@ class SglangScheduler(SchedulerAdapter):
         ),
     )
     streams = ("readback",)
+    not_driven = (
+        "HiCache",
+        "disaggregation",
+        "attention backends",
+        "races between a GPU's streams",
+    )
     examples = 64
     engine = f"{Sglang.engine}, scheduler with overlap"
 

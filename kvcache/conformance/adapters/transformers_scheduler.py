@@ -2,7 +2,7 @@
 
 The pretend model stores a serial number as each token's key, through the real `cache.update`, and
 gives the oracle the numbers that come back as its cells. So the engine's own ring buffers and
-offload copies move them. Attention masks, padding and flash attention's block table are not read.
+offload copies move them.
 """
 
 import contextlib
@@ -67,7 +67,8 @@ class _Model:
 
     def __call__(self, input_ids: Any, position_ids: Any, cache: Any, **batch: Any) -> Any:
         tokens, positions = input_ids[0].tolist(), position_ids[0].tolist()
-        read, written, spans = {}, {}, {}
+        read, written = {}, {}
+        spans: dict[int, Any] = {}
         for layer in range(self.config.num_hidden_layers):
             written[layer] = list(itertools.islice(self._serials, len(tokens)))
             keys = torch.tensor(written[layer], dtype=self.dtype)[None, None, :, None]
@@ -123,6 +124,10 @@ class TransformersScheduler(SchedulerAdapter):
         _setup([_FULL, _WINDOW], overlap=False, offload=True),
         _setup([_FULL, _WINDOW], overlap=True, offload=False, policy="prefill_first"),
         _setup([_FULL, _WINDOW, _WINDOW], overlap=True, offload=True),
+    )
+    not_driven = (
+        *("attention masks", "padding", "flash attention's block table", "parallel samples"),
+        "races between a GPU's streams",
     )
     examples = 84
     engine = f"transformers {transformers.__version__}, continuous batching"

@@ -24,6 +24,8 @@ class SchedulerAdapter:
     """The names of the queues that work is launched on."""
     may_fail: ClassVar[Sequence[str]] = ()
     """The streams on which the engine is meant to survive a failure."""
+    not_driven: ClassVar[Sequence[str]] = ()
+    """Parts of the engine that the adapter replaces or leaves out, for the report."""
     examples: ClassVar[int] = 600
     """How many examples a run has by default."""
     timeout: ClassVar[float] = 30.0

@@ -97,6 +97,7 @@ def gaps(
         ],
         "submit does not take it": [name for name in OPTIONS if name not in description.features],
         "the adapter does not show it": [name for name in VIEWS if name not in description.views],
+        "the adapter does not drive it": list(description.not_driven),
         "left out": sorted(left_out),
         "never succeeded": [n for n in OPERATIONS if n in used and not tally[n, "done"]],
         "never happened": [event for event in events if not tally[event, "happened"]],
