@@ -56,6 +56,10 @@ def on_lost_reuse(server: str, cause: Cause | None) -> str:
     return f"The likely cause is that {_CAUSES[cause]}. {setting}".strip()
 
 
+def on_caching_that_may_be_off(server: str) -> str:
+    return f"Rule out the first: {_SETTINGS[Cause.NO_CACHE][server]}"
+
+
 def on_wrong_output(server: str, cause: Cause | None) -> str:
     if not cause:
         return _TURN_OFF[server]

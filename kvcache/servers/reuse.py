@@ -7,6 +7,7 @@ One miss is no fault, since other users' requests can evict ours. The steps gath
 import enum
 from typing import NamedTuple
 
+from kvcache.servers import advice
 from kvcache.servers.agenda import Agenda, Probe
 from kvcache.servers.discovery import PARTS
 from kvcache.servers.lengths import BEYOND_ANY_BLOCK, LengthSearch, Reach
@@ -132,8 +133,9 @@ class ReuseCheck:
             else:
                 evidence += (
                     ", and the server takes little more. Either it keeps no prompts, or its blocks "
-                    "are too large for its context; no probe can tell which."
+                    "are too large for its context; no probe can tell which. "
                 )
+                evidence += advice.on_caching_that_may_be_off(self._runner.client.server.name)
                 losses.append(Loss(run, None, evidence))
         return {RESEND: question, NEXT_TURN: question}, losses
 

@@ -60,6 +60,11 @@ def test_a_cause_is_named_only_if_a_probe_told_it_from_the_others(check, setting
     assert "caching is off" not in report["findings"][0]["message"]
 
 
+def test_a_miss_in_a_whole_small_context_says_how_to_turn_caching_on(check):
+    _, report = check(Toy("no cache", context=4096, seconds_a_token=3e-5), *MAIN_PROBES)
+    assert "--continuous-batching" in report["findings"][0]["message"]
+
+
 @pytest.mark.parametrize("block", [1600, 4160])
 def test_prompts_grow_until_they_span_enough_blocks(check, block):
     status, report = check(Toy(**BLOCKS | {"block": block}), "--max-requests", 140)
