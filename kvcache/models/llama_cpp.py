@@ -67,7 +67,7 @@ def plan_llama_cpp(
 
 def _require_possible(model: Architecture, k: str, v: str) -> None:
     for name in (k, v):
-        if named(name).rotated:
+        if named(name).rotated or named(name).name == "fp8":
             raise UnsupportedError(f"llama.cpp has no {name}")
     if any(layer.latent for layer in attention_layers(model.layers).values()):
         if model.family == "minicpm3":

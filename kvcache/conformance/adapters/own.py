@@ -20,6 +20,7 @@ _KINDS = ("full", "window", "chunk", "recurrent")
 MIXES = [mix for size in range(1, 5) for mix in itertools.combinations(_KINDS, size)]
 _TOLERANCE = {"f32": 1e-5, "f16": 5e-4, "bf16": 4e-3, "q8_0": 0.01, "q5_1": 0.06, "q5_0": 0.08}
 _TOLERANCE |= {
+    "fp8": 0.06,
     "q4_1": 0.12,
     "q4_0": 0.15,
     "iq4_nl": 0.15,

@@ -17,7 +17,7 @@ class Format(ABC):
     needs = "any head size"
     """Which row lengths `block` accepts, for an error message."""
     exact = False
-    """Whether it is a float format, which `exact_recent` leaves alone."""
+    """Whether it is a float format of 16 bits or more, which `exact_recent` leaves alone."""
     rotated = False
     """Whether `read` gives the row after `rotate`, and not as it was."""
 

@@ -1,4 +1,4 @@
-"""f32, f16 and bf16: one value a block, so any head size works."""
+"""f32, f16, bf16 and fp8: one value a block, so any head size works."""
 
 import functools
 from abc import abstractmethod
@@ -8,7 +8,7 @@ import numpy as np
 
 from kvcache._util.arrays import Bytes, Floats
 from kvcache.tensors.formats.base import Format
-from kvcache.tensors.kernels.simd import F32, I16, I32, Kind, Pointer, Value, maximum
+from kvcache.tensors.kernels.simd import F32, I8, I16, I32, Kind, Pointer, Value, maximum, where
 from kvcache.tensors.kernels.vector_math import (
     PIECE,
     from_half,
@@ -95,3 +95,36 @@ class BFloat16(_FloatFormat):
 
     def widen(self, stored: Value) -> Value:
         return (stored.to(I32, signed=False) << 16).view(F32)
+
+
+class Float8(_FloatFormat):
+    """E4M3 with no scale, as torch's `float8_e4m3fn`: a sign, 4 bits of exponent, 3 of mantissa.
+
+    Its greatest value is 448, and it has no infinity. All ones after the sign mean NaN.
+    """
+
+    name, width, stored, limit = "fp8", 1, I8, 464.0
+    exact = False
+
+    def plain_encode(self, blocks: Floats) -> Bytes:
+        exponent = np.frexp(np.maximum(np.abs(blocks), 2.0**-6))[1] - 1
+        eighths = np.rint(np.abs(blocks) * 2.0 ** (3 - exponent))  # with the leading 1, if any
+        return (np.signbit(blocks) * 128 + (exponent + 6) * 8 + eighths).astype(np.uint8)
+
+    def plain_decode(self, blocks: Bytes) -> Floats:
+        code = blocks.astype(np.int32) & 127
+        exponent = np.maximum(code // 8, 1) - 7
+        values = np.where(code == 127, np.nan, (code - (exponent + 6) * 8) * 2.0 ** (exponent - 3))
+        return np.where(blocks >= 128, -values, values).astype(np.float32)
+
+    def narrow(self, x: Value) -> Value:
+        bits = abs(x).view(I32)
+        normal = (bits - (120 << 23) + 0x7FFFF + (bits >> 20 & 1)) >> 20
+        subnormal = (abs(x) + 2.0**14).view(I32) - (141 << 23)  # the addition does the rounding
+        return (where(bits < 121 << 23, subnormal, normal) | (x.view(I32) >> 24 & 128)).to(I8)
+
+    def widen(self, stored: Value) -> Value:
+        """With a zero before its exponent, it is the top of a float16 that is 256 times smaller."""
+        half = (stored.to(I16) << 7) & ~0x4000
+        not_a_number = ((half & 0x3F80) + 0x80) & 0x4000  # all ones carry into that zero
+        return from_half(half | not_a_number) * 256.0

@@ -2,7 +2,7 @@
 
 from kvcache.errors import InvalidInputError
 from kvcache.tensors.formats.base import Format
-from kvcache.tensors.formats.floats import BFloat16, Float16, Float32
+from kvcache.tensors.formats.floats import BFloat16, Float8, Float16, Float32
 from kvcache.tensors.formats.iq4_nl import IQ4_NL
 from kvcache.tensors.formats.q8_0 import Q8_0
 from kvcache.tensors.formats.rotated import Rotated
@@ -12,7 +12,7 @@ from kvcache.tensors.formats.uniform import Symmetric, WithMinimum
 FORMATS: dict[str, Format] = {
     format.name: format
     for format in (
-        *(Float32(), Float16(), BFloat16(), Q8_0()),
+        *(Float32(), Float16(), BFloat16(), Q8_0(), Float8()),
         *(
             WithMinimum("q5_1", 5),
             Symmetric("q5_0", 5),

@@ -90,6 +90,30 @@ def test_every_float16_survives_and_every_midpoint_rounds_to_even():
     assert kv.quantize(x, "f16").tobytes() == x.astype(np.float16).tobytes()
 
 
+def test_every_fp8_survives_and_every_midpoint_rounds_to_even():
+    codes = np.arange(127, dtype=np.uint8)
+    normals = [
+        (8 + mantissa) * 2.0 ** (power - 3) for power in range(-6, 9) for mantissa in range(8)
+    ]
+    values = np.array([*np.arange(8) / 512, *normals[:-1]], np.float32)  # the last would be NaN
+    middles = (values[1:] + values[:-1]) / 2
+    x = np.concatenate([values, np.nextafter(middles, 0), middles, np.nextafter(middles, 1e9)])
+    expected = np.concatenate([codes, codes[:-1], codes[1:] & ~np.uint8(1), codes[1:]])
+    for sign, bit in (1, 0), (-1, 128):
+        for encode in kv.quantize, plain_bytes:
+            np.testing.assert_array_equal(encode(sign * x, "fp8"), expected | bit)
+        packed = np.arange(128, dtype=np.uint8) | bit
+        for decoded in kv.dequantize(packed, "fp8"), FORMATS["fp8"].plain_decode(packed):
+            assert decoded[:-1].tobytes() == (sign * values).tobytes()
+            assert np.isnan(decoded[-1])
+
+
+def test_fp8_refuses_what_would_not_round_to_its_greatest_value():
+    assert kv.dequantize(kv.quantize([463.9, -463.9], "fp8"), "fp8").tolist() == [448, -448]
+    with pytest.raises(kv.InvalidInputError, match="fp8 holds only those below 464"):
+        kv.quantize([1, -465], "fp8")
+
+
 @pytest.mark.parametrize("name", ["f32", "f16", "bf16"])
 @pytest.mark.parametrize("dim", [1, 7, 33, 72])
 def test_float_formats_take_any_length(name, dim):
