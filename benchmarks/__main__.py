@@ -21,6 +21,7 @@ from benchmarks import (
     prefixes,
     quality,
     real_verdicts,
+    routing,
     schedulers,
     soak,
     startup,
@@ -50,6 +51,7 @@ BENCHMARKS = {
             traces.traffic,
             traces.replay,
         ),
+        *(steps.events, routing.routing),
         oracle.mutants,
         *(verdicts.verdicts, verdicts.timed_verdicts, verdicts.busy_verdicts),
     )

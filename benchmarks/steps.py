@@ -61,9 +61,10 @@ def _mean_steps(*calls):
     return list(map(statistics.median, rounds))
 
 
-def _paged_decode(layers, capacity, old, prompts):
+def _paged_decode(layers, capacity, old, prompts, events=False):
     """A call that makes a decode step, in a cache that has served the `old` prompts."""
-    cache = kv.Cache(layers, capacity, sequences=len(prompts), tensors="external", page_size=16)
+    paged = {"tensors": "external", "page_size": 16}
+    cache = kv.Cache(layers, capacity, sequences=len(prompts), events=events, **paged)
     has_state = STATE in layers
     for prompt in old:
         _committed(cache, prompt, has_state).release()
@@ -72,6 +73,8 @@ def _paged_decode(layers, capacity, old, prompts):
 
     def decode():
         _reserve_and_commit(cache, live, has_state)
+        if events:
+            cache.take_events()
         if not next(steps) % STEPS:
             cache.peek()  # so that each round pays for publishing its tokens
 
@@ -92,6 +95,13 @@ def _vllm_decode(capacity, old, prompts):
     return functools.partial(vllm.decode, [vllm.admit(prompt)[0] for prompt in prompts])
 
 
+def _work(count, pool):
+    """A capacity, the old prompts that fill it, and the prompts of a batch."""
+    capacity = max(2048 * count, 32_768)
+    old = _prompts(capacity // 1024, 1024, first=count) if pool == "full" else []
+    return capacity, old, _prompts(count, 1024)
+
+
 def batches(counts=(1, 16, 64, 256)) -> Table:
     table = Table(
         "A decode step's bookkeeping for a batch",
@@ -105,9 +115,7 @@ def batches(counts=(1, 16, 64, 256)) -> Table:
         ["batch", "pool", "kvcache", "vLLM", "as fast", "hybrid", "by `step`"],
     )
     for count, pool in itertools.product(counts, ("empty", "full")):
-        capacity = max(2048 * count, 32_768)
-        old = _prompts(capacity // 1024, 1024, first=count) if pool == "full" else []
-        work = capacity, old, _prompts(count, 1024)
+        work = _work(count, pool)
         ours, theirs, *others = _mean_steps(
             _paged_decode([FULL], *work),
             _vllm_decode(*work),
@@ -116,6 +124,20 @@ def batches(counts=(1, 16, 64, 256)) -> Table:
         )
         beside_vllm = duration(theirs), times(theirs / ours)
         table.add(count, pool, duration(ours), *beside_vllm, *map(duration, others))
+    return table
+
+
+def events(counts=(1, 16, 64, 256)) -> Table:
+    table = Table(
+        "A decode step with events",
+        "The same step by `reserve` and `commit`, with `events=True` and a `take_events` after "
+        "every step.",
+        ["batch", "pool", "with events", "without", "ratio"],
+    )
+    for count, pool in itertools.product(counts, ("empty", "full")):
+        work = [FULL], *_work(count, pool)
+        on, off = _mean_steps(_paged_decode(*work, events=True), _paged_decode(*work))
+        table.add(count, pool, duration(on), duration(off), times(on / off))
     return table
 
 

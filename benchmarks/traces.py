@@ -16,7 +16,7 @@ POLICIES = ("lru", "adaptive", "optimal")
 REPLAY = [sys.executable, "-m", "kvcache", "replay"]
 
 
-def _mooncake():
+def mooncake():
     if "MOONCAKE_TRACE" not in os.environ:
         raise MissingPeer("a trace, named by MOONCAKE_TRACE,")
     return os.environ["MOONCAKE_TRACE"]
@@ -42,7 +42,7 @@ def checkpoints():
         "with unlimited capacity, and the time of `kvcache replay` beside that with no `--model`.",
         ["`--checkpoints`", "reused", "time", "beside no model"],
     )
-    plain = [*REPLAY, _mooncake(), "--json"]
+    plain = [*REPLAY, mooncake(), "--json"]
     with tempfile.TemporaryDirectory() as folder:
         for count in (8, 64, 256, 1024):
             command = [*plain, _hybrid(folder), f"--checkpoints={count}"]
@@ -61,7 +61,7 @@ def eviction():
         "`MOONCAKE_TRACE` to its path. An unlimited cache reuses 37.4%.",
         ["blocks", "LRU", "adaptive", "offline optimum", "adaptive over LRU"],
     )
-    rates = _hit_rates(_mooncake(), [1000 * 2**power for power in range(7)])
+    rates = _hit_rates(mooncake(), [1000 * 2**power for power in range(7)])
     for blocks, (lru, adaptive, optimal) in rates.items():
         ratio = times(adaptive / lru)
         table.add(blocks, f"{lru:.1%}", f"{adaptive:.1%}", f"{optimal:.1%}", ratio)
@@ -110,7 +110,7 @@ def _measured(command):
 
 def replay():
     peer("kvcache_sim")
-    trace = _mooncake()
+    trace = mooncake()
     table = Table(
         "Replay",
         "Whole commands on the Mooncake trace, beside the Python back end of `kvcache-simulator` "

@@ -8,14 +8,16 @@ Nothing is committed while a pass is being planned. vLLM may yet take a request 
 would free pages that this pass still needs, and a copy of a page would run before its rows exist.
 """
 
+import ast
 import itertools
 from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
+from vllm.distributed.kv_events import MEDIUM_GPU, AllBlocksCleared, BlockRemoved, BlockStored
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
-from vllm.v1.core.kv_cache_utils import KVCacheBlock, KVCacheBlockCopy
+from vllm.v1.core.kv_cache_utils import KVCacheBlock, KVCacheBlockCopy, maybe_convert_block_hash
 from vllm.v1.core.sched.prefix_lm_scheduler import PrefixLMScheduler
 from vllm.v1.kv_cache_interface import ManagerConfig
 
@@ -119,6 +121,7 @@ class Manager(KVCacheManager):
         self.pool_numbers = [pools.index(pool) for pool in pool_of]
         sizes = [pool.size // page_size for pool in pool_of[:-1]]
         self.first_blocks = list(itertools.accumulate(sizes, initial=NULL_BLOCK + 1))
+        self.event_groups = event_groups(cache) if scheduler.enable_kv_cache_events else []
 
     # Finding a prefix
 
@@ -249,6 +252,37 @@ class Manager(KVCacheManager):
         ids, self.new_block_ids = self.new_block_ids, []
         return ids
 
+    # What a router is told
+
+    def take_events(self):
+        if not self.event_groups:
+            return []
+        return [ours for event in self.cache.take_events() for ours in self.translate(event)]
+
+    def translate(self, event):
+        """vLLM reports a block once for each group that has it."""
+        if isinstance(event, kv.Cleared):
+            return [AllBlocksCleared()]
+        hashes = list(map(maybe_convert_block_hash, event.digests))
+        if isinstance(event, kv.Removed):
+            return [BlockRemoved(hashes, MEDIUM_GPU, group) for group in self.event_groups]
+        lora_id, lora_name, _ = ast.literal_eval(event.adapter or "None, None, None")
+        return [
+            BlockStored(
+                block_hashes=hashes,
+                parent_block_hash=event.parent and maybe_convert_block_hash(event.parent),
+                token_ids=event.tokens,
+                block_size=len(event.tokens) // len(hashes),
+                lora_id=lora_id,
+                medium=MEDIUM_GPU,
+                lora_name=lora_name,
+                extra_keys=lora_name and [(lora_name,)] * len(hashes),
+                group_idx=group,
+                kv_cache_spec_kind=self.kv_cache_event_metadata[group][0],
+            )
+            for group in self.event_groups
+        ]
+
     # Figures for vLLM's metrics and heuristics
 
     @property
@@ -278,6 +312,7 @@ def check_features(scheduler):
     config, groups = scheduler.vllm_config, scheduler.kv_cache_config.kv_cache_groups
     specs = [spec for group in groups for spec in group.distinct_specs]
     drafter_reads = max(scheduler.num_hash_lookahead_tokens, scheduler.num_prefill_lookahead)
+    events = scheduler.enable_kv_cache_events
     refuse(
         {
             "Mamba layers": scheduler.has_mamba_layers,
@@ -287,12 +322,23 @@ def check_features(scheduler):
             "a drafter that reads more than one token ahead": drafter_reads > 1,
             "a KV connector": scheduler.connector is not None,
             "auxiliary outputs": scheduler.aux_output_connector is not None,
-            "KV cache events": scheduler.enable_kv_cache_events,
+            "KV cache events with an EAGLE drafter": events and scheduler.num_hash_lookahead_tokens,
             "decode context parallelism": scheduler.dcp_world_size > 1,
             "fault tolerance": config.parallel_config.enable_fault_tolerance,
             "a watermark of free blocks": config.scheduler_config.watermark,
         }
     )
+
+
+def event_groups(cache):
+    """The groups of full attention. Only they have a row for each token that is cached."""
+    groups = [n for n, layer in enumerate(cache.layers) if not (layer.window or layer.chunk)]
+    refuse({"KV cache events with no group of full attention": not groups})
+    try:
+        cache.take_events()
+    except kv.InvalidInputError:
+        refuse({"KV cache events from a cache without events=True": True})
+    return groups
 
 
 def check_request(request):

@@ -15,6 +15,7 @@ from kvcache.errors import (
     RewindError,
     UnsupportedError,
 )
+from kvcache.events import Cleared, Removed, Stored
 from kvcache.layers import Attention, Parallel, Recurrent, Rope, Shared
 from kvcache.reuse import Reason, Reuse
 from kvcache.sequence import Sequence
@@ -51,6 +52,7 @@ __all__ = [
     "Attention",
     "Cache",
     "CacheFullError",
+    "Cleared",
     "CorruptDataError",
     "InvalidInputError",
     "KVCacheError",
@@ -61,6 +63,7 @@ __all__ = [
     "PoolStats",
     "Reason",
     "Recurrent",
+    "Removed",
     "Reuse",
     "RewindError",
     "Rope",
@@ -68,6 +71,7 @@ __all__ = [
     "Shared",
     "Stats",
     "Step",
+    "Stored",
     "Table",
     "UnsupportedError",
     "dequantize",

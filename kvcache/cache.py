@@ -19,6 +19,7 @@ from kvcache.core.pools import Pool
 from kvcache.core.sequence_state import Prompt, SequenceState
 from kvcache.core.settings import Settings
 from kvcache.errors import CacheFullError, InvalidInputError, KVCacheError, UnsupportedError
+from kvcache.events import Event
 from kvcache.layers import Layer, checked_layers
 from kvcache.policy import default_policies
 from kvcache.prefix.chain import Media, scope_for
@@ -69,6 +70,7 @@ class Cache:
         store: a folder or a `redis://` URL that keeps released prefixes for any process.
         store_limit: the bytes that a folder may take; 10 GiB by default.
         store_timeout: the seconds that a request waits for the store before it takes a miss.
+        events: whether `take_events` reports the blocks that are cached, as a router needs.
     """
 
     def __init__(
@@ -95,6 +97,7 @@ class Cache:
         store: str | os.PathLike[str] | None = Settings.store,
         store_limit: int | None = Settings.store_limit,
         store_timeout: float = Settings.store_timeout,
+        events: bool = Settings.events,
     ) -> None:
         settings = Settings(
             capacity=capacity,
@@ -117,6 +120,7 @@ class Cache:
             store=store,
             store_limit=store_limit,
             store_timeout=store_timeout,
+            events=events,
         )
         self._layout = layout = CacheLayout(checked_layers(layers), settings)
         with memory.claim(layout.allocated_bytes, f"a cache with a capacity of {self.capacity:,}"):
@@ -277,6 +281,20 @@ class Cache:
         """Wait until every released prefix has been written to the store, or given up."""
         if self._store:
             self._store.flush()
+
+    def take_events(self) -> list[Event]:
+        """How the whole blocks that are cached in memory have changed since the last call."""
+        if not (journal := self._books.prefixes.journal):
+            raise InvalidInputError("this cache keeps no events; make it with events=True")
+        if self._gate.is_at_rest() and not journal.has_news():  # as after most decode steps
+            return []
+        try:
+            return self._gate.change(journal.take)
+        except KVCacheError:
+            raise
+        except BaseException:  # they may be lost, so start afresh, which gives a `Cleared`
+            self._gate.abandon()
+            raise
 
     def stats(self) -> Stats:
         errors = self._store.errors if self._store else 0

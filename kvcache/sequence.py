@@ -73,6 +73,13 @@ class Sequence:
         """Every token's position, as a new array."""
         return self._gate.read(_positions, self._state)
 
+    def digests(self) -> list[bytes]:
+        """The digest of each whole block that is committed, as events name it.
+
+        They end before any row that is offered to nobody, as after an edit or a `clear`.
+        """
+        return self._gate.read(self._state.digests)
+
     def token_at(self, position: int) -> int:
         """The last token written at or below `position`, or -1 if there is none. O(log n)."""
         return self._gate.read(_token_at, self._state, position)

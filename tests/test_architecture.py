@@ -29,7 +29,7 @@ LEVELS = [
     "core",
     "prefix",
     "cells",
-    "layers table reuse",
+    "layers table reuse events",
     "_util",
     "errors",
     "stats",
@@ -127,9 +127,10 @@ def test_the_walk_in_the_docs_names_each_file_that_a_token_passes():
 
 
 PUBLIC = {
-    "kvcache": "Attention Cache CacheFullError CorruptDataError InvalidInputError KVCacheError "
-    "Parallel Picture Plan PoolKind PoolStats Reason Recurrent Reuse RewindError Rope Sequence "
-    "Shared Stats Step Table UnsupportedError dequantize hf layers_from_config plan quantize",
+    "kvcache": "Attention Cache CacheFullError Cleared CorruptDataError InvalidInputError "
+    "KVCacheError Parallel Picture Plan PoolKind PoolStats Reason Recurrent Removed Reuse "
+    "RewindError Rope Sequence Shared Stats Step Stored Table UnsupportedError dequantize hf "
+    "layers_from_config plan quantize",
     "kvcache.cells": "CellArray PositionIndex",
     "kvcache.cli": "main",
     "kvcache.conformance": "Adapter Chunk DeviceError Feed Finding Oracle Refused Report "

@@ -89,8 +89,9 @@ class BlockTable:
         size = self.array.page_size
         if size == 1:
             return self._pages.between(start - self.start, stop - self.start)
-        if start == stop - 1:
-            return [self.page_of(start) * size + start % size]
+        if start // size == (stop - 1) // size:  # one page, so neighbours
+            first = self.page_of(start) * size + start % size
+            return [first] if start == stop - 1 else np.arange(first, first + stop - start)
         indices = np.arange(start, stop)
         cells: Ints = self.pages[indices // size - self.start // size] * size + indices % size
         return cells

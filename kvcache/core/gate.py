@@ -85,9 +85,13 @@ class Gate:
 
         return self.change(create, *arguments)
 
-    def abandon(self, sequence: SequenceState) -> None:
-        """End a sequence whose caller may have missed the result of a change."""
-        self.read(setattr, self, "_unfinished", (sequence,))
+    def abandon(self, *sequences: SequenceState) -> None:
+        """A caller may have missed the result of a change. Treat that change as unfinished."""
+        self.read(setattr, self, "_unfinished", sequences)
+
+    def is_at_rest(self) -> bool:
+        """Whether no change is under way, or was left unfinished. It takes no lock."""
+        return self._unfinished is None
 
     def after_fork(self) -> None:
         """In a new process, where only the thread that forked it exists."""

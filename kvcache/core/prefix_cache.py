@@ -5,7 +5,8 @@ its last few cells there, so later prompts need checkpoints. A checkpoint is a c
 the cells that a sequence had in those pools at one length.
 
 Publishing a token costs more than all the rest of a decode step. So an answer's tokens wait until
-somebody looks for a prefix, or until their sequence takes a checkpoint, goes back or ends.
+somebody looks for a prefix, or until their sequence takes a checkpoint, goes back or ends. With
+events on, they are also published whenever they complete a block.
 """
 
 import heapq
@@ -25,6 +26,7 @@ from kvcache.core.settings import Settings
 from kvcache.errors import CacheFullError
 from kvcache.prefix import eviction
 from kvcache.prefix.checkpoints import Checkpoints
+from kvcache.prefix.journal import Journal
 from kvcache.prefix.nearby import Nearby
 from kvcache.prefix.node import Checkpoint, CheckpointReason, PrefixCursor, by_length
 from kvcache.prefix.policy import Policies
@@ -53,6 +55,7 @@ class PrefixCache:
             self.bounded and settings.prefix_caching and settings.checkpoints
         )
         self.evictions = 0
+        self.journal = Journal(settings.block_size) if settings.events else None
         self._make_empty(checkpoint_evictions=0)
 
     def start_afresh(self) -> None:
@@ -63,6 +66,9 @@ class PrefixCache:
             self.admit(sequence)
             if sequence.pin:
                 self._hold_pin(sequence, sequence.pin.length)
+        if self.journal:
+            self.journal.on_clear()
+            self.publish_all()
 
     # Finding
 
@@ -114,6 +120,8 @@ class PrefixCache:
         """
         if start < sequence.prompt_length:  # others may be waiting to catch up with it
             self.publish(sequence)
+        elif self.journal and sequence.length % self._settings.block_size < sequence.length - start:
+            self.publish(sequence)  # a block is complete
         else:
             self.unpublished[sequence] = None
         if self.takes_checkpoints:
@@ -134,9 +142,8 @@ class PrefixCache:
         """
         self.unpublished.pop(sequence, None)
         if self._settings.prefix_caching:
-            stop = sequence.length if sequence.private_from is None else sequence.private_from
             table = sequence.index.tables[self.full] if self.full else None
-            self.tree.advance(sequence.cursor, sequence.chain, stop, table)
+            self.tree.advance(sequence.cursor, sequence.chain, sequence.public_length, table)
 
     def publish_all(self) -> None:
         for sequence in list(self.unpublished):
@@ -262,6 +269,8 @@ class PrefixCache:
     def clear(self) -> None:
         self.checkpoints.clear()
         self.tree.cut(self.tree.root, 0)
+        if self.journal:
+            self.journal.on_clear()
 
     def _add_checkpoint(
         self,
@@ -289,7 +298,7 @@ class PrefixCache:
     def _make_empty(self, checkpoint_evictions: int) -> None:
         order, chooser = self._policies()
         self.tree: PrefixTree = PrefixTree(
-            self.full, order, [chooser], lambda checkpoint: self.checkpoints.evict(checkpoint)
+            self.full, order, [chooser], lambda each: self.checkpoints.evict(each), self.journal
         )
         most = 64 * (self._settings.checkpoints + 2 * self._settings.sequences)
         self.checkpoints: Checkpoints = Checkpoints(self.tree, chooser, most, checkpoint_evictions)

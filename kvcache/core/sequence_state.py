@@ -150,6 +150,15 @@ class SequenceState:
     def prompt_left(self) -> int:
         return max(self.prompt_length - self.length, 0)
 
+    @property
+    def public_length(self) -> int:
+        """How many of its tokens may be offered for reuse."""
+        return self.length if self.private_from is None else min(self.private_from, self.length)
+
+    def digests(self) -> list[bytes]:
+        self.require_trusted()
+        return self.chain.block_digests(0, self.public_length // self.chain.block_size)
+
     def require_trusted(self) -> None:
         if self.status is Status.INTERRUPTED:
             raise InvalidInputError(self.status.value)

@@ -47,6 +47,7 @@ class Settings:
     store: str | os.PathLike[str] | None = None
     store_limit: int | None = None
     store_timeout: float = 2.0
+    events: bool = False
 
     @property
     def mode(self) -> TensorMode:
@@ -66,7 +67,8 @@ class Settings:
             if getattr(self, name) is not None:
                 checked[name] = inputs.integer(name, getattr(self, name), 1, most)
         checked["page_size"] = inputs.integer("page_size", self.page_size, 1, inputs.MAX_ID)
-        checked["prefix_caching"] = inputs.flag("prefix_caching", self.prefix_caching)
+        for name in ("prefix_caching", "events"):
+            checked[name] = inputs.flag(name, getattr(self, name))
         if not isinstance(self.eviction, str) or self.eviction not in EVICTIONS:
             raise InvalidInputError(
                 f"unknown eviction {self.eviction!r}; give {' or '.join(EVICTIONS)}"

@@ -63,12 +63,21 @@ def scope_for(salt: Label | None, adapter: Label | None) -> bytes:
 
 def stride_in(context: bytes) -> int:
     """How far apart the positions are, from a mark with this context on."""
-    while context:
-        end = 9 + struct.unpack_from("<Q", context, 1)[0]
-        if context.startswith(b"P"):
-            return int(context[10:end], 16)
-        context = context[end:]
-    return 1
+    stride = _untagged(b"P", context)
+    return stride if isinstance(stride, int) else 1
+
+
+def _untagged(tag: bytes, joined: bytes) -> Label | None:
+    """Undo `tagged`: the value that has this tag, among several that were joined."""
+    while joined:
+        end = 9 + struct.unpack_from("<Q", joined, 1)[0]
+        if joined.startswith(tag):
+            kind, data = joined[9:10], joined[10:end]
+            if kind == b"s":
+                return data.decode("utf-8", "surrogatepass")
+            return data if kind == b"b" else int(data, 16)
+        joined = joined[end:]
+    return None
 
 
 def marks_for(media: Sequence[Media], positions: Ints | None) -> list[Mark]:
@@ -127,6 +136,10 @@ class HashChain:
         """The scope and the marks, from which the same chain can be made again."""
         return self._scope, self._marks.copy()
 
+    @property
+    def adapter(self) -> Label | None:
+        return _untagged(b"L", self._scope)
+
     def fork(self, tokens: Buffer) -> "HashChain":
         """The same chain, over a copy of its tokens."""
         twin = copy.copy(self)
@@ -159,6 +172,11 @@ class HashChain:
             self._asked_last = length, name
         return self._asked_last[1]
 
+    def block_digests(self, first: int, stop: int) -> list[bytes]:
+        """The names of the prefixes that end with the whole blocks `first .. stop - 1`."""
+        self._hash_blocks(stop)
+        return self._digests[first + 1 : stop + 1]
+
     def fingerprints(self, length: int) -> Ints:
         """A number for each prefix of up to `length` tokens, far quicker to find than its digest.
 
@@ -185,12 +203,11 @@ class HashChain:
         size, done = self.block_size, len(self._digests) - 1
         if done >= count:
             return
-        blocks = np.frombuffer(
-            self._token_bytes(done * size, count * size), f"V{4 * size}"
-        ).tolist()
-        marks = self.marks(done * size, count * size)
-        for block, own in itertools.groupby(marks, key=lambda mark: mark[0] // size):
-            blocks[block - done] += _mark_bytes(list(own))
+        data = self._token_bytes(done * size, count * size)
+        blocks = [data] if count == done + 1 else np.frombuffer(data, f"V{4 * size}").tolist()
+        if marks := self.marks(done * size, count * size):
+            for block, own in itertools.groupby(marks, key=lambda mark: mark[0] // size):
+                blocks[block - done] += _mark_bytes(list(own))
         digest, sha256 = self._digests[-1], hashlib.sha256
         self._digests += [digest := sha256(digest + block).digest() for block in blocks]
 

@@ -20,6 +20,7 @@ from kvcache.cells.table import BlockTable, Span
 from kvcache.errors import audit
 from kvcache.prefix.chain import HashChain, between
 from kvcache.prefix.held import HeldTokens
+from kvcache.prefix.journal import Journal
 from kvcache.prefix.node import Checkpoint, Node, PrefixCursor, by_length
 from kvcache.prefix.policy import EvictionPolicy, Request, TreeObserver
 
@@ -40,13 +41,15 @@ class PrefixTree:
         policy: EvictionPolicy,
         observers: Iterable[TreeObserver] = (),
         on_cut: Callable[[Checkpoint], None] = lambda checkpoint: None,
+        journal: Journal | None = None,
     ) -> None:
         self.array, self.policy, self.root = array, policy, Node()
         self.size = 0  # in tokens
         self.evictable: dict[Node, None] = {}  # the leaves whose last tokens nothing holds
         self._held = HeldTokens()  # counted only without an array
         self._observers = [policy, *observers, *([] if array else [self._held])]
-        self._on_cut = on_cut
+        self._observers += [journal] if journal else []
+        self._on_cut, self._journal = on_cut, journal
 
     @property
     def idle(self) -> int:
@@ -265,6 +268,8 @@ class PrefixTree:
             table.array.cache(cells)
         leaf.extend(chain, stop, cells)
         self.size += stop - at
+        if self._journal:
+            self._journal.on_extend(leaf, chain)
 
     def _shorten(self, leaf: Node, length: int) -> None:
         self.size -= leaf.stop - length
