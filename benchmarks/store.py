@@ -10,7 +10,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -160,9 +159,9 @@ class _NumPyEngine:
 
 
 def _torch_cache(new_cache):
-    """The worked engine's tensors, thread and transfer, without any weights."""
+    """The worked engine's tensors and transfer, without any weights."""
     torch, worked = peer("torch"), runpy.run_path(str(TORCH_ENGINE))
-    parts = SimpleNamespace(thread=ThreadPoolExecutor(1))
+    parts = SimpleNamespace(newest_pass=None)
     cache = new_cache(tensors="external", page_size=16, transfer=worked["Transfer"](parts))
     config = SimpleNamespace(model_type="llama")
     model = SimpleNamespace(config=config, dtype=torch.float16, device="cpu")

@@ -101,7 +101,7 @@ class Transfer:
     """How the cache copies rows and states out to a file or a store, and back in.
 
     It reads only what is committed, which no pass is writing. But it writes in cells that a queued
-    pass of their last owner may still write in, so those writes wait their turn behind it.
+    pass of their last owner may still write in, so a write first waits for the passes.
     """
 
     def __init__(self, engine):
@@ -125,11 +125,10 @@ class Transfer:
         )
 
     def assign(self, cells, pairs):
-        def run():
-            for stored, new in pairs:
-                stored.index_copy_(0, torch.as_tensor(cells, device=stored.device), new.to(stored))
-
-        self.engine.thread.submit(run).result()
+        if self.engine.newest_pass:
+            self.engine.newest_pass.exception()  # waits for it, however it ends
+        for stored, new in pairs:
+            stored.index_copy_(0, torch.as_tensor(cells, device=stored.device), new.to(stored))
 
 
 class DeviceTable:
@@ -323,6 +322,7 @@ class Engine:
         self.worker = Worker(model, self.cache, page_size)
         self.thread = ThreadPoolExecutor(1)  # with one thread, passes run in order
         self.last_pass = None  # the future results of the pass in flight
+        self.newest_pass = None  # the same, but kept after an error, when it may still be running
         self.max_running, self.max_batch, self.drafts = max_running, max_batch, drafts
         self.layer_by_window = {
             layer.window: n for n, layer in enumerate(layers) if isinstance(layer, kv.Attention)
@@ -345,6 +345,7 @@ class Engine:
         try:
             jobs = self.schedule()
             next_pass = self.thread.submit(self.worker.forward, self.plan(jobs)) if jobs else None
+            self.newest_pass = next_pass or self.newest_pass
             if self.last_pass:
                 self.commit(self.last_pass.result())
             self.last_pass = next_pass
