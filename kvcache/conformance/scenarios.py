@@ -165,6 +165,19 @@ def batch(caller: Caller) -> None:
     caller.do("batch", _parts(caller))
 
 
+def arrivals(caller: Caller) -> None:
+    """New requests, often with one prompt, get their first step in a batch with running ones."""
+    if "batch" not in caller.features:
+        return
+    caller.some_sequence()
+    prompt = caller.prompt()
+    for _ in range(caller.random.randint(1, 2)):
+        caller.begin(*(prompt if caller.prompts.chance(0.6) else caller.prompt()))
+    most = caller.setup.max_batch
+    counts = {seq: min(len(model.prompt) or 1, most) for seq, model in caller.live.items()}
+    caller.do("batch", [(seq, caller.prompts.tokens(count)) for seq, count in counts.items()])
+
+
 def abort(caller: Caller) -> None:
     """A step is abandoned, and someone may then send the tokens that it had."""
     if caller.do("abort", _parts(caller)):
@@ -335,15 +348,21 @@ WEIGHTS: dict[Scenario, int] = {
     lookalike: 2,
     edit: 2,
     chain: 2,
+    arrivals: 2,
     **dict.fromkeys([distant_difference, echo, decode, batch, abort, fill, fork, truncate], 1),
     **dict.fromkeys([resend, edited_images, many_adapters, reload_weights], 1),
     **dict.fromkeys([long_answer, speculation, detour, save, restore, restart, release, churn], 1),
 }
 """Every scenario, and how often `check` picks it."""
 
-_NEEDS = {edited_images: "media", many_adapters: "adapter", reload_weights: "reload_weights"}
+_NEEDS = {
+    edited_images: {"media"},
+    many_adapters: {"adapter"},
+    reload_weights: {"reload_weights"},
+    arrivals: {"prompt", "batch"},
+}
 
 
 def weights_for(features: frozenset[str]) -> dict[Scenario, int]:
-    """`WEIGHTS`, less the scenarios about an identity that the cache does not know."""
-    return {s: n for s, n in WEIGHTS.items() if s not in _NEEDS or _NEEDS[s] in features}
+    """`WEIGHTS`, less some scenarios that need what the cache does not have."""
+    return {each: n for each, n in WEIGHTS.items() if _NEEDS.get(each, set()) <= features}

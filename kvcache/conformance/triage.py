@@ -75,9 +75,10 @@ class Triage:
         One fault can break several rules, so the rule counts only where little else is known.
         """
         if known.rule == violation.rule == "crash":
-            ours, theirs = _origin(known.actual), _origin(violation.actual)
-            if ours or theirs or known.actual == violation.actual:
-                return ours == theirs
+            if known.actual == violation.actual:
+                return True
+            if _origin(known.actual) != _origin(violation.actual):
+                return False
         needs = self._ingredients(known.operations)
         rule_counts = needs <= BASIC or known.rule in _FATAL or violation.rule in _FATAL
         missing = (needs if rule_counts else needs - BASIC) - self._ingredients(script)
@@ -138,7 +139,8 @@ class Triage:
     def _same(self, a: Finding, b: Finding) -> bool:
         """Whether two shrunk findings tell one story: the same error, or rule and features."""
         if a.rule == b.rule == "crash":
-            return bool((_origin(a.actual) or a.actual) == (_origin(b.actual) or b.actual))
+            one_line = _origin(a.actual) is not None and _origin(a.actual) == _origin(b.actual)
+            return bool(a.actual == b.actual) or (one_line and a.setup == b.setup)
         ours, theirs = self._ingredients(a.operations), self._ingredients(b.operations)
         return a.rule == b.rule and (
             ours == theirs or ((ours < theirs or theirs < ours) and a.setup == b.setup)

@@ -61,6 +61,24 @@ def test_errors_are_told_apart_by_where_they_are_raised():
     assert kinds == ["IndexError", "ValueError"]
 
 
+class BatchesLikeWithLike(Adapter):
+    setups = (Setup([kv.Attention(1, 4)]),)
+    empty_sequences = False
+
+    def begin(self, seq, prompt):
+        return 0
+
+    def step(self, feed):
+        pass
+
+    def batch(self, feeds):
+        assert len({feed.start > 0 for feed in feeds}) == 1
+
+
+def test_a_new_request_joins_a_batch_of_running_ones():
+    assert rules(BatchesLikeWithLike, examples=5) == ["crash"]
+
+
 class Streaming(Adapter):
     """A window of 4 behind 2 sinks, and a state, with drafts."""
 
