@@ -91,6 +91,9 @@ class IsolatedEngine(Engine):
         return description
 
     def open(self, setup: Setup) -> None:
+        if self._child:  # a fault may have left the last cache in a state that aborts its teardown
+            with contextlib.suppress(Violation):
+                self._ask(_SET_UP_SECONDS, "close")
         self._set_up("open", setup)
 
     def call(self, method: str, *args: Any, **kwargs: Any) -> Any:

@@ -110,3 +110,14 @@ class WearsOut(Bare):
 class CannotBatch(Bare):
     def batch(self, feeds):
         assert len(feeds) == 1
+
+
+class DiesWhenClosed(Bare):
+    is_used = False
+
+    def step(self, feed):
+        self.is_used = True
+
+    def close(self):
+        if self.is_used:
+            os._exit(3)

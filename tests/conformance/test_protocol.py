@@ -8,6 +8,7 @@ import pytest
 import kvcache as kv
 from kvcache import conformance
 from kvcache.conformance import Adapter, Setup
+from tests.conformance.adapters import DiesWhenClosed
 from tests.conformance.mutants import Paged
 
 
@@ -143,3 +144,8 @@ def test_a_cache_that_cannot_be_enlarged_is_still_checked():
         Paged.__init__(self, setup)
 
     assert rules(Paged, __init__=small_only) == []
+
+
+@pytest.mark.slow
+def test_a_run_goes_on_after_a_cache_whose_teardown_aborts():
+    assert conformance.check(DiesWhenClosed, examples=2).examples == 2
