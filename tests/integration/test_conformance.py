@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from kvcache import conformance
-from tests.integration.vllm_install import python_with_vllm
+from tests.integration.vllm_install import ROOT, python_with_vllm
 
 pytestmark = pytest.mark.integration
 
@@ -114,3 +114,11 @@ def test_nothing_is_found_in_the_manager_of_vllm():
     assert not report["findings"]
     assert report["operations"]["step"]["done"] > 1000
     assert report["operations"]["speculate"]["done"] > 10
+
+
+def test_vllm_reuses_the_rows_of_an_adapter_that_was_reloaded_from_its_path():
+    assert "kvcache" not in (ROOT / "docs/findings/vllm_faults.py").read_text()
+    assert "present an_adapter_reloaded" in python_with_vllm("docs/findings/vllm_faults.py").stdout
+    result = python_with_vllm("-m", "kvcache", "check", "vllm-same-path", "--json")
+    (finding,) = json.loads(result.stdout)["findings"]
+    assert "reload_weights" in [name for name, *_ in finding["operations"]]
