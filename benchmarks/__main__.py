@@ -17,6 +17,7 @@ from benchmarks import (
     codecs,
     conversations,
     crowds,
+    history,
     oracle,
     prefixes,
     quality,
@@ -53,6 +54,7 @@ BENCHMARKS = {
         ),
         *(steps.events, routing.routing),
         oracle.mutants,
+        history.history,
         *(verdicts.verdicts, verdicts.timed_verdicts, verdicts.busy_verdicts),
     )
 }
