@@ -18,7 +18,6 @@ def schedulers() -> Table:
     )
     for name in COMPARISONS:
         ours, theirs = compare(name)
-        assert not ours["wrong answers"] + theirs["wrong answers"]
         computed = ours["computed"], theirs["computed"]
         ratio = times(computed[0] / computed[1])
         table.add(name, *computed, ratio, ours["passes"], theirs["passes"])

@@ -50,6 +50,8 @@ class Protocol:
     basic_operations: tuple[str, ...]
     operations: tuple[str, ...]
     """Those that can be left out."""
+    operation_cost: int
+    """About how many of a cache's operations take as long as one of these."""
     ingredients: Callable[[Script], frozenset[str]]
     simplifications: Iterable[shrink.Simplification]
     renumbered: Callable[[Script], Script]
@@ -101,6 +103,7 @@ _CACHES = Protocol(
     wind_down=scenarios.wind_down,
     basic_operations=("begin", "step"),
     operations=targets.OPERATIONS,
+    operation_cost=1,
     ingredients=runner.ingredients,
     simplifications=shrink.SIMPLIFICATIONS,
     renumbered=shrink.renumbered,
@@ -114,6 +117,7 @@ _SCHEDULERS = Protocol(
     wind_down=scheduler_scenarios.wind_down,
     basic_operations=(*scheduler_runner.BASIC_OPERATIONS, "answer"),
     operations=scheduler_adapter.OPERATIONS,
+    operation_cost=5,
     ingredients=scheduler_runner.ingredients,
     simplifications=scheduler_shrink.SIMPLIFICATIONS,
     renumbered=scheduler_shrink.renumbered,

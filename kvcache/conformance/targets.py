@@ -34,6 +34,7 @@ BUILT_IN = {
     ),
     "vllm": "kvcache.conformance.adapters.vllm:Vllm",
     "vllm-same-path": "kvcache.conformance.adapters.vllm:VllmSamePath",
+    "vllm-scheduler": "kvcache.conformance.adapters.vllm_scheduler:VllmScheduler",
 }
 IDENTITY = ("prompt", "salt", "adapter", "media", "positions", "bidirectional", "checkpoint_at")
 OPERATIONS = (

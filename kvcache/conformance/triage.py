@@ -133,7 +133,8 @@ class Triage:
 
     def _run(self, setup: Setup, script: Script) -> tuple[Script, Violation | None]:
         ran, wrong = run_script(self._engine, self._description, setup, script)
-        self.spent += len(ran) + (_NEW_CACHE_COST if self._engine.alive else _NEW_PROCESS_COST)
+        self.spent += len(ran) * self._protocol.operation_cost
+        self.spent += _NEW_CACHE_COST if self._engine.alive else _NEW_PROCESS_COST
         return ran, wrong
 
     def _same(self, a: Finding, b: Finding) -> bool:

@@ -179,14 +179,20 @@ class Pass:
         start, cells, rows = work.chunk.start, work.chunk.cells[layer], work.request.rows
         past = visible(self._attention[layer], rows[:start], start, self._sinks)
         first = start + work.count - len(cells)  # the index of the row in `cells[0]`
-        for index in [*(row.position for row in past), *range(start, stop)]:
-            at = (index if index < start else start + work.path[index - start]) - first
-            if at < 0:
-                what = f"request {work.request.number} had too few cells in layer {layer}"
-                work.spoil(index, Violation("rows", what, len(cells) - at, len(cells)))
-            else:
-                content = self._memory.get(cells[at], UNWRITTEN)
-                self._check(work, "rows", layer, index, cells[at], content)
+        rest = range(start, stop)
+        indices = [row.position for row in past]
+        places = indices + [start + number for number in work.path[: len(rest)]]
+        if places and places[0] < first:
+            what = f"request {work.request.number} had too few cells in layer {layer}"
+            work.spoil(start, Violation("rows", what, len(cells) + first - places[0], len(cells)))
+            return
+        tokens, is_drafter = work.request.tokens, layer in self._drafter
+        for index, place in zip([*indices, *rest], places, strict=True):
+            content = self._memory.get(cell := cells[place - first], UNWRITTEN)
+            # Nearly all the oracle's time goes here, so the usual case makes no call.
+            key = "rows", layer, rows[index].fingerprint, tokens[index + 1] if is_drafter else None
+            if content.key != key or content.fault or content.weights < work.weights:
+                self._check(work, "rows", layer, index, cell, content)
 
     def _check(
         self, work: Work, rule: str, layer: int, index: int, cell: Cell, content: Content

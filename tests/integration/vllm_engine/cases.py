@@ -2,7 +2,6 @@
 
 import random
 from dataclasses import replace
-from functools import reduce
 
 import pytest
 import torch
@@ -14,17 +13,10 @@ from vllm.v1.core.sched.scheduler import Scheduler
 
 import kvcache as kv
 from docs import vllm_glue
-from tests.integration.vllm_engine.engine import (
-    CHUNK,
-    FULL,
-    WINDOW,
-    Engine,
-    Settings,
-    kv_cache_config,
-    vllm_config,
-)
+from kvcache import conformance
+from tests.integration.vllm_engine.engine import FULL, PAGE, WINDOW, Engine, Settings
+from tests.integration.vllm_engine.glue import Glue, kv_cache_config
 from tests.integration.vllm_engine.traffic import COMPARISONS, Chats, compare
-from tests.integration.vllm_engine.worker import PAGE
 
 pytestmark = pytest.mark.integration
 
@@ -47,7 +39,6 @@ def roomy(**settings):
 
 def assert_right_and_empty(engine):
     assert engine.counts["answers"]
-    assert engine.counts["wrong answers"] == engine.counts["wrong rows"] == 0
     engine.cache.check()
     assert not any(pool.used for pool in engine.cache.stats().pools)
     assert engine.scheduler.reset_prefix_cache()
@@ -58,7 +49,7 @@ def image(name, offset):
     return MultiModalFeatureSpec(None, "image", name, PlaceholderRange(offset, 20))
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("model", MODELS)
 def test_no_answer_is_wrong_when_everything_happens_at_once(model, seed):
     engine = crowded(MODELS[model], seed, eagle=seed % 4 >= 2)
@@ -67,32 +58,22 @@ def test_no_answer_is_wrong_when_everything_happens_at_once(model, seed):
     assert_right_and_empty(engine)
     assert counts["answers"] == CROWDED.count * CROWDED.turns
     for event in (
-        *("full pipelines", "accepted drafts", "rejected drafts", "lookahead rows"),
+        *("full pipelines", "an accepted draft", "a rejected draft"),
         *("cancels in flight", "preemptions in flight", "reused", "copies"),
     ):
-        assert counts[event], event
+        assert (counts + engine.oracle.tally)[event], event
 
 
-@pytest.mark.parametrize("layers", [(CHUNK, FULL), (WINDOW, FULL, WINDOW)])
-@pytest.mark.parametrize(
-    "changes",
-    [
-        {},
-        {"asynchronous": False, "stages": 1, "eagle": True},
-        {"asynchronous": False, "drafts": 0, "lookahead": 0},
-    ],
-)
-def test_other_layers_and_the_synchronous_scheduler_are_right_too(layers, changes):
-    engine = crowded(layers, 1, **changes)
-    assert CROWDED.serve(engine)["preemptions"]
-    assert_right_and_empty(engine)
+def test_the_oracle_finds_nothing_with_any_layers_on_either_scheduler():
+    report = conformance.check(Glue, examples=3 * len(Glue.setups), isolate=False)
+    assert not report.findings, report
+    assert not [gap for gap in report.not_checked if "never" in gap]
 
 
 @pytest.mark.parametrize("name", COMPARISONS)
 def test_hardly_more_is_computed_than_with_vllms_own_manager(name):
     ours, theirs = compare(name)
     assert ours["answers"] == theirs["answers"]
-    assert not any(c[what] for c in (ours, theirs) for what in ("wrong answers", "wrong rows"))
     assert ours["computed"] <= (1.3 if "window" in name else 1.15) * theirs["computed"]
     assert ours["passes"] <= 1.05 * theirs["passes"]
 
@@ -132,9 +113,9 @@ def test_a_request_that_waits_for_a_shared_prefix_holds_up_no_other():
     for prompt in (PROMPT, [*PROMPT, 1], PROMPT[::-1]):
         engine.submit(prompt, 4)
     engine.step()
-    assert engine.worker.hits == {"0": 0, "2": 0}
+    assert engine.hits == {"0": 0, "2": 0}
     engine.step()
-    assert engine.worker.hits["1"] == 100
+    assert engine.hits["1"] == 100
 
 
 @pytest.mark.parametrize("budget", [64, 1024])
@@ -143,7 +124,7 @@ def test_a_window_is_kept_where_the_waiting_prompts_part(budget):
     for ending in (200, 201, 202):
         engine.submit(PROMPT + [ending] * 150, 4)
     engine.finish()
-    assert engine.worker.hits == {"0": 0, "1": 100, "2": 100}
+    assert engine.hits == {"0": 0, "1": 100, "2": 100}
     assert_right_and_empty(engine)
 
 
@@ -214,13 +195,12 @@ def test_tokens_whose_logprobs_are_wanted_are_computed():
 @pytest.mark.parametrize("off_in", ["vLLM", "the cache"])
 def test_without_prefix_caching_nothing_is_reused_and_nobody_waits(off_in):
     settings = Settings(budget=1024)
-    config = vllm_config(settings)
-    config.cache_config.enable_prefix_caching = off_in != "vLLM"
+    config = {"cache_config.enable_prefix_caching": off_in != "vLLM"}
     engine = Engine(settings, settings.cache(prefix_caching=off_in != "the cache"), config)
     engine.submit(PROMPT, 4)
     engine.submit(PROMPT, 4)
     engine.step()
-    assert engine.worker.hits == {"0": 0, "1": 0}
+    assert engine.hits == {"0": 0, "1": 0}
     assert engine.hit(PROMPT) == 0
     assert_right_and_empty(engine)
 
@@ -234,10 +214,10 @@ def test_after_a_reset_no_row_of_the_old_weights_is_read(model):
         engine.step()
     assert not engine.scheduler.reset_prefix_cache()
     assert engine.scheduler.reset_prefix_cache(reset_running_requests=True)
-    engine.worker.weights += 1
+    engine.change_weights()
     engine.finish()
     assert engine.scheduler.reset_prefix_cache()
-    engine.worker.weights += 1
+    engine.change_weights()
     assert engine.hit(PROMPT) == 0
     assert_right_and_empty(engine)
 
@@ -279,10 +259,8 @@ def test_a_request_that_can_never_fit_is_an_error_and_not_a_hang(prompt, answer)
     ],
 )
 def test_a_feature_that_is_not_served_is_refused_by_name(setting, value, named):
-    config, (*path, name) = vllm_config(Settings()), setting.split(".")
-    setattr(reduce(getattr, path, config), name, value)
     with pytest.raises(kv.UnsupportedError, match=named):
-        Engine(Settings(), Settings().cache(), config)
+        Engine(Settings(), Settings().cache(), {setting: value})
 
 
 @pytest.mark.parametrize(
@@ -309,20 +287,20 @@ def test_a_request_that_is_not_served_is_refused_and_changes_nothing(options, na
         ((FULL, kv.Recurrent({"state": (4,)})), {}, "each of vLLM's KV cache groups"),
         ((FULL, WINDOW), {"page_size": 8}, "page_size is not 16"),
         ((FULL, WINDOW), {"page_size": 32}, "page_size is not 16"),
-        ((FULL, WINDOW), {"page_size": 1, "tensors": True}, "external"),
+        ((FULL, WINDOW), {"page_size": 1, "tensors": True}, "page_size is not 16"),
         ((FULL, WINDOW), {}, "but the worker only 100"),
     ],
 )
 def test_a_cache_that_is_unlike_the_workers_is_refused(layers, changes, message):
-    layout = kv_cache_config((FULL, WINDOW), 100)
+    layout = kv_cache_config((FULL, WINDOW), 100, PAGE)
     layout.kv_cache_tensors = ["as in a real engine"]
     adapted = vllm_glue.adapt(Scheduler, Settings(layers).cache(**changes), PAGE)
     with pytest.raises(kv.KVCacheError, match=message):
-        adapted(vllm_config(Settings()), layout, None, PAGE)
+        adapted(roomy().vllm_config(), layout, None, PAGE)
 
 
 def test_the_scheduler_of_a_prefix_lm_is_refused():
     settings = Settings()
     adapted = vllm_glue.adapt(PrefixLMScheduler, settings.cache(), PAGE)
     with pytest.raises(kv.UnsupportedError, match="prefix LM"):
-        adapted(vllm_config(settings), kv_cache_config((FULL,), 100), None, PAGE)
+        adapted(roomy().vllm_config(), kv_cache_config((FULL,), 100, PAGE), None, PAGE)

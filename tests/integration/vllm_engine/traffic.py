@@ -3,8 +3,7 @@
 import random
 from dataclasses import dataclass
 
-from tests.integration.vllm_engine.engine import FULL, WINDOW, Engine, Settings
-from tests.integration.vllm_engine.worker import VOCABULARY
+from tests.integration.vllm_engine.engine import FULL, VOCABULARY, WINDOW, Engine, Settings
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ class Chats:
                 speaker, turns_left = speakers.pop(request)
                 if turns_left:
                     speak(speaker, turns_left, request.all_token_ids)
-            if engine.cache and engine.counts["passes"] % 32 == 0:
+            if engine.is_glued and engine.counts["passes"] % 32 == 0:
                 engine.cache.check()
         return engine.counts
 
