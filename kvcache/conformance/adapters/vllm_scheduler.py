@@ -37,7 +37,7 @@ def setup_with(layers: Sequence[Layer], **options: Any) -> Setup:
     - `connector`: "remote" or "offloading", with `held_back`, `offloading` and `on_failure`.
     """
     promises = [] if options.get("on_failure") == "fail" else ["room"]
-    without = [] if "connector" in options else ["fail"]
+    without = () if "connector" in options else ("fail",)
     return Setup(layers, 80, options=options, promises=promises, without=without)
 
 
