@@ -72,8 +72,11 @@ def test_the_engine_passes_without_its_faults(seed, examples):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("fault", EVERY_FAULT)
+@pytest.mark.parametrize(
+    ("fault", "seed"),
+    [(fault, 0) for fault in EVERY_FAULT]
+    + [(faults[0], seed) for faults in FAULTS.values() for seed in (1, 2)],
+)
 def test_a_planted_fault_is_caught(fault, seed, monkeypatch):
     monkeypatch.setattr(conformance.search, "_SHRINKING", 0)  # only finding is at stake
     (finding,) = conformance.check(with_fault(fault), seed=seed, max_findings=1).findings

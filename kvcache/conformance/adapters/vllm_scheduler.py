@@ -58,11 +58,7 @@ _CHUNKS = {"offloading": {"blocks_per_chunk": 2, "offload_prompt_only": False}}
 
 class VllmScheduler(SchedulerAdapter):
     setups = (
-        *(
-            setup_with(layers, **scheduling)
-            for layers in _MODELS
-            for scheduling in _SCHEDULING
-        ),
+        *(setup_with(layers, **scheduling) for layers in _MODELS for scheduling in _SCHEDULING),
         setup_with([FULL, WINDOW], overlap=True, block_sizes=(8, 4)),
         setup_with([FULL, MAMBA], overlap=True, block_sizes=(8, 8), hash_size=4),
         *(
@@ -82,6 +78,7 @@ class VllmScheduler(SchedulerAdapter):
     )
     streams = "compute", "load", "store"
     may_fail = "load", "store"
+    not_driven = "its model runner", "structured output", "the sending side of a remote prefill"
     examples = 10 * len(setups)
     engine = f"{vllm.Vllm.engine}'s scheduler"
 
