@@ -9,8 +9,8 @@ pytestmark = pytest.mark.integration
 
 
 def test_the_schedulers_of_vllm_run_on_the_glue():
-    cases = "tests/integration/vllm_engine/cases.py"
-    result = python_with_vllm("-m", "pytest", "-m", "integration", "--tb=short", cases)
+    cases = (f"tests/integration/vllm_engine/{name}.py" for name in ("cases", "events"))
+    result = python_with_vllm("-m", "pytest", "-m", "integration", "--tb=short", *cases)
     assert result.returncode == 0, result.stdout + result.stderr
 
 
