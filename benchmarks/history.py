@@ -59,7 +59,7 @@ class Release:
         if engine == "openvino-genai":
             others = [f"openvino=={version.removesuffix('.0')}", f"openvino-tokenizers=={version}"]
         elif engine == "vllm":
-            others = ["openai-harmony==0.0.8"]
+            others = ["openai-harmony==0.0.8", "partial-json-parser==0.2.1.1.post7"]
         elif engine == "transformers":
             others = ["huggingface-hub==1.31.0", *["tokenizers==0.22.2"] * (version == "5.14.1")]
         return [f"{engine}=={version}", *others]
