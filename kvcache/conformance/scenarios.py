@@ -355,7 +355,7 @@ WEIGHTS: dict[Scenario, int] = {
 }
 """Every scenario, and how often `check` picks it."""
 
-_NEEDS = {
+_NEEDS: dict[Scenario, set[str]] = {
     edited_images: {"media"},
     many_adapters: {"adapter"},
     reload_weights: {"reload_weights"},
