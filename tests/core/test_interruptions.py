@@ -259,7 +259,7 @@ def survives(model, call, when, error):
 def points(model, call):
     """Each line of a call, with an exception and one of the times at which the line is run.
 
-    The models take turns with the exceptions, and a line that only one model runs gets both.
+    Each line gets both exceptions. The models that run it take turns.
     """
     random, lines = Random(f"{model} {call}"), undisturbed(model, call)[0]
     swept = {line for part in MADE_OF.get(call, ()) for line in undisturbed(model, part)[0]}
@@ -267,9 +267,9 @@ def points(model, call):
         models = [
             each for each, other in CASES if other == call and line in undisturbed(each, call)[0]
         ]
-        turn = (models.index(model) + line[1]) % 2
-        for error in ERRORS if len(models) == 1 else [ERRORS[turn]]:
-            yield line, error, random.choice(lines[line])
+        for turn, error in enumerate(ERRORS, line[1]):
+            if models[turn % len(models)] == model:
+                yield line, error, random.choice(lines[line])
 
 
 def sweep(model, call, chosen):

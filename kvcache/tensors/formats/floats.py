@@ -109,7 +109,7 @@ class Float8(_FloatFormat):
     def plain_encode(self, blocks: Floats) -> Bytes:
         exponent = np.frexp(np.maximum(np.abs(blocks), 2.0**-6))[1] - 1
         eighths = np.rint(np.abs(blocks) * 2.0 ** (3 - exponent))  # with the leading 1, if any
-        return (np.signbit(blocks) * 128 + (exponent + 6) * 8 + eighths).astype(np.uint8)
+        return np.asarray(np.signbit(blocks) * 128 + (exponent + 6) * 8 + eighths, np.uint8)
 
     def plain_decode(self, blocks: Bytes) -> Floats:
         code = blocks.astype(np.int32) & 127

@@ -49,8 +49,10 @@ def image(name, offset):
     return MultiModalFeatureSpec(None, "image", name, PlaceholderRange(offset, 20))
 
 
-@pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(
+    ("model", "seed"),
+    [(model, seed) for model in MODELS for seed in range(4 if model == "window" else 20)],
+)
 def test_no_answer_is_wrong_when_everything_happens_at_once(model, seed):
     engine = crowded(MODELS[model], seed, eagle=seed % 4 >= 2)
     assert len(engine.cache.stats().pools) == len(MODELS[model])
