@@ -101,7 +101,8 @@ def history() -> Table:
         "comes from the parts that an adapter can drive, so it is no random sample. The oracle was "
         "improved with these faults known. It gained moved and several images, and after misses it "
         "gained new requests in a batch, examples without reuse, and errors told apart by their "
-        "line. Of the two faults that 738 mends, the one that counts was chosen after the run.",
+        "line. Of the two faults that 738 mends, the one that counts was chosen after the run, "
+        "and the test for 3489 was made stricter then.",
         ["engine", "fault", "release", "found", "fixed in", "clean there"],
     )
     for fault, each in zip(FAULTS, verdicts, strict=True):

@@ -90,8 +90,11 @@ def _wrong_chunk(finding: Finding) -> bool:
     return _has_layer(finding, "chunk") and [n for n in names if n != "step"] == ["begin"]
 
 
-def _wrong_without_state(finding: Finding) -> bool:
-    return not finding.setup.options["hybrid"]
+def _twin_blocks(finding: Finding) -> bool:
+    """Wrong logits after a batch in which two requests computed the same block."""
+    batches = [rest[0] for name, *rest in finding.operations if name == "batch"]
+    has_twins = any(len({tuple(tokens) for _, tokens in parts}) < len(parts) for parts in batches)
+    return finding.rule == "logits" and has_twins
 
 
 def _state_of_an_interval(finding: Finding) -> bool:
@@ -217,7 +220,7 @@ FAULTS = [
         f"{_OPENVINO}/pull/3489",
         "of two blocks with one hash, the one that was freed is still found",
         "openvino-attention",
-        _wrong_without_state,
+        _twin_blocks,
     ),
     Fault(
         "openvino-genai",
