@@ -102,7 +102,8 @@ def history() -> Table:
         "improved with these faults known. It gained moved and several images, and after misses it "
         "gained new requests in a batch, examples without reuse, and errors told apart by their "
         "line. Of the two faults that 738 mends, the one that counts was chosen after the run, "
-        "and the test for 3489 was made stricter then.",
+        "and the test for 3489 was made stricter then. "
+        "Both of its releases give one finding that fits, so that may be another fault.",
         ["engine", "fault", "release", "found", "fixed in", "clean there"],
     )
     for fault, each in zip(FAULTS, verdicts, strict=True):
