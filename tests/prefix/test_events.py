@@ -163,7 +163,7 @@ def test_a_mirror_ends_up_right_after_an_interruption_at_any_line(call):
         mirror.follow(cache)
         for prompt in *prompts, bystander.tokens.tolist():
             assert len(mirror.match(prompt)) == cache.peek([*prompt, 0]).matched // 4
-    assert line > 50
+    assert 20 < line < 9000  # the sweep began inside the call, and reached its end
 
 
 def test_blocks_from_a_store_or_a_file_are_reported(tmp_path):
