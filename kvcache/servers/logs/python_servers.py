@@ -16,6 +16,7 @@ _FORMATS = {
 }
 _CONTEXT_OPTIONS = {"vLLM": "--max-model-len", "SGLang": "--context-length"}
 _PASSED_ON = re.compile(r"initialization failed|EngineDeadError|^EOFError", re.IGNORECASE)
+_VLLM_QUOTES = r"Received request \S+:|Request \S+ details:|Generated response \S+:"
 _CRASHED = Incident("the server crashed while it was serving", "")
 
 line = Lines()
@@ -72,6 +73,15 @@ class Reader:
     def crash(self) -> None:
         self._awaits_crash_cause = _CRASHED not in self._log.incidents
         self._log.report(_CRASHED)
+
+    def note_of_load(self, incident: Incident) -> None:
+        """A log may hold later starts, with other settings."""
+        self._log.note(incident, f"load {len(self._loads.done) + 1}")
+
+    @line("Received details: Generated", rf"(?:{_VLLM_QUOTES})[^\n]*")
+    @line("obj=", r"(?:Receive|Receive OpenAI|Finish): obj=[^\n]*")
+    def _quoted(self, _: Event) -> None:
+        """A prompt or an answer may quote another server's log, so its line is passed over."""
 
     @line("Traceback", r"Traceback \(most recent call last\)")
     def _traceback(self, _: Event) -> None:

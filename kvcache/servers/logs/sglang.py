@@ -61,7 +61,7 @@ class Reader:
     def _caching(self, event: Event) -> None:
         self._load().prefix_caching = event["is_off"] == "False"
         if event["is_off"] == "True":
-            self._log.note(_CACHING_OFF)
+            self._server.note_of_load(_CACHING_OFF)
 
     @line("Radix", r"Radix cache is disabled")
     def _caching_disabled(self, _: Event) -> None:

@@ -50,7 +50,7 @@ class Reader:
         if caching := re.search(r"\benable_prefix_caching=\s*(True|False)", config):
             load.prefix_caching = caching[1] == "True"
             if not load.prefix_caching and "pooler_config=PoolerConfig" not in config:
-                self._log.note(_CACHING_OFF)  # a pooling model often has no cache to reuse
+                self._server.note_of_load(_CACHING_OFF)  # a pooling model often has no cache
 
     @line(
         "Disabling disabling",

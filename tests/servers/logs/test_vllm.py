@@ -112,3 +112,23 @@ def test_the_size_that_the_cache_was_extended_to_replaces_the_estimate(read, sta
 def test_a_request_that_was_refused_or_evicted_is_a_finding(read, line, setting):
     (finding,) = read(engine(), SIZES, READY, said(line, level="ERROR")).findings
     assert setting in finding
+
+
+def test_caching_that_was_off_is_told_with_its_load(read):
+    log = (engine(caching=each) + SIZES + READY for each in (True, False, True))
+    assert "nothing is reused (load 2)" in read(*log).findings[0]
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        "Received request cmpl-1: prompt:",
+        "Request cmpl-1 details: prompt:",
+        "Generated response cmpl-1: output:",
+        "Receive: obj=GenerateReqInput(text=",  # SGLang's
+    ],
+)
+def test_an_error_that_a_prompt_quotes_is_no_finding(read, head):
+    error = "This model's maximum context length is 4096 tokens."
+    assert read(engine(), SIZES, READY, said(f"{head} {error!r}")).status == 0
+    assert read(engine(), SIZES, READY, said(f"{head} 'Hi'", error)).status == 1
