@@ -20,6 +20,7 @@ _LEAST_GAP, _MOST_GAP = 0.12, 0.5
 _HEADROOM = 2.5  # times the median gap of the controls
 _LEAST_RATE, _MOST_RATE = 0.04, 0.12  # at which rounding changes a greedy token
 _CHANCE = 1e-4
+_BROKEN_GAP = 10.0  # stands for the gap of an answer that has no logprob to compare
 
 
 class Verdict(enum.StrEnum):
@@ -74,6 +75,23 @@ def compare(reference: Reply, warm: Reply, characters_per_token: float) -> Diffe
     return Difference(reference, warm, worst, same / characters_per_token + parted, parted)
 
 
+def compare_warm(reference: Reply, warm: Reply, characters_per_token: float) -> Difference:
+    """As `compare`, but a warm answer that ends early, or whose logprobs are NaN, differs too."""
+    difference = compare(reference, warm, characters_per_token)
+    # A server's count may be a little off, so the answer must fall short by half.
+    expected = min(reference.answer_tokens or 0, warm.tokens_asked)
+    has_ended = warm.answer_tokens is not None and 2 * warm.answer_tokens < expected
+    has_ended = has_ended and len(warm.text) < len(reference.text)
+    if has_ended and not difference.parted:
+        difference = difference._replace(tokens=difference.tokens + 1, parted=True)
+    is_nan = warm.choices and not warm.choices[0].logprobs
+    is_broken = is_nan or (has_ended and not warm.text)
+    has_logprobs = reference.choices and reference.choices[0].logprobs
+    if is_broken and has_logprobs and difference.parted and difference.gap is None:
+        return difference._replace(gap=_BROKEN_GAP)
+    return difference
+
+
 def _shifts(one: Choice, other: Choice, least: float) -> list[float]:
     """How far the logprob of each token moved, of those that reach `least` in either."""
     gaps = []
@@ -122,6 +140,9 @@ class ByLogprobs:
 
     def evidence(self, trials: Sequence[Difference]) -> str:
         beyond = [each for each in trials if self.badness(each) > self.limit]
+        if median_gap(beyond) == _BROKEN_GAP:
+            broken = sum(each.gap == _BROKEN_GAP for each in trials)
+            return f"In {broken} of {len(trials)} trials it was empty, or its logprobs were NaN."
         return (
             f"In {len(beyond)} of {len(trials)} trials its logprobs were about "
             f"{median_gap(beyond):.2f} from the cold ones, where rounding explains up to "

@@ -9,7 +9,7 @@ from kvcache.servers.client import Client
 from kvcache.servers.discovery import PARTS
 from kvcache.servers.lengths import LengthSearch, Reach
 from kvcache.servers.report import Finding, Report, Result
-from kvcache.servers.reuse import LEAST_TRIES, Loss, ReuseCheck
+from kvcache.servers.reuse import LEAST_TRIES, Habit, Loss, ReuseCheck, habit
 from kvcache.servers.runner import Run, Runner
 from kvcache.servers.script import write_script
 from kvcache.servers.warm_output import OUTPUT, OutputCheck, WrongOutput
@@ -73,7 +73,9 @@ class Examination:
         attempt("small faults in warm output", output.gather_proof)
         self._compare(long)
         attempt(long.name, reuse.gather_long_answer)
-        if self._runner.can_run_cold:
+        # A template that loses the turn may also render its cold run otherwise, as with a time.
+        is_lost = habit(self._runner.run_of(turn)) in (Habit.NEVER, Habit.SOMETIMES)
+        if self._runner.can_run_cold and not is_lost:
             self._compare(turn)
         for probe, hits in (resend, _RESEND_HITS), (turn, _NEXT_TURN_HITS):
             if not self.failure:

@@ -73,7 +73,7 @@ class ReuseCheck:
         resend, turn = self._habit(agenda.resend()), self._habit(agenda.next_turn())
         if resend in (Habit.SOMETIMES, Habit.NEVER) or turn is Habit.SOMETIMES:
             self._glance(agenda.resend_often(), tries=3)
-        if resend is Habit.NEVER and not self._has_hit(agenda.resend_often()):
+        if resend is Habit.NEVER and not self._may_take_turns():
             self._glance(agenda.continuation())
             if self._has_both:
                 self._glance(agenda.resend().raw())
@@ -129,6 +129,11 @@ class ReuseCheck:
             evidence = "Nor was a prompt that went on from an answer"
             if reach is Reach.MISSED_BEYOND_ANY_BLOCK:
                 evidence += ", and the server has no block that long."
+                if self._is_chat and not self._has_both:
+                    evidence += (
+                        " With no raw completions to try, a chat template whose start changes "
+                        "with each request would look the same."
+                    )
                 losses.append(Loss(run, Cause.NO_CACHE, evidence))
             else:
                 evidence += (
@@ -145,7 +150,10 @@ class ReuseCheck:
             return Question(Answer.SOUND if habit(run) is Habit.ALWAYS else Answer.FAULTY, reason)
         if obstacle := self._runner.obstacles.get(run.probe.name):
             reason = f"{reason}, and then" if run.tries else f"{run.probe.name} was not tried:"
-            return Question(Answer.UNKNOWN, f"{reason} {obstacle}", RUN_AGAIN)
+            to_settle = RUN_AGAIN
+            if run.probe == self._agenda.long_answer() and obstacle != str(self._runner.failure):
+                to_settle += ", or with fewer --answer-tokens if the server limits them"
+            return Question(Answer.UNKNOWN, f"{reason} {obstacle}", to_settle)
         return Question(
             Answer.UNKNOWN,
             f"{reason}, which is too few or too mixed to tell",
@@ -154,7 +162,9 @@ class ReuseCheck:
 
     def _unsteady(self, run: Run) -> Loss:
         often = self._runner.run_of(self._agenda.resend_often())
-        if often.hits >= 2 and not often.misses:
+        # If a prompt that is sent twice always hits, one that is sent six times tells nothing.
+        is_telling = self._habit(self._agenda.resend()) is not Habit.ALWAYS
+        if is_telling and often.hits >= 2 and not often.misses:
             return Loss(run, Cause.REPLICAS, f"Sent six times, it was reused in {often.tally}.")
         return Loss(
             run,
@@ -165,7 +175,7 @@ class ReuseCheck:
 
     def _lost_resend(self, run: Run) -> Loss:
         agenda = self._agenda
-        if self._has_hit(agenda.resend_often()):
+        if self._may_take_turns():
             return self._unsteady(run)
         if self._has_both and self._has_hit(agenda.resend().raw()):
             evidence = "Without the chat template it is reused, so each rendering differs early on."
@@ -198,6 +208,15 @@ class ReuseCheck:
             "The template may change earlier turns, or the cache may reuse only whole prompts; no "
             "probe told which.",
         )
+
+    def _may_take_turns(self) -> bool:
+        """Whether resends may miss because replicas take requests in turn.
+
+        Then next turns miss too. If they do not, the first resend has left a checkpoint for the
+        later ones, as SGLang's cache of recurrent states does where prompts part.
+        """
+        is_turn_steady = self._habit(self._agenda.next_turn()) is Habit.ALWAYS
+        return self._has_hit(self._agenda.resend_often()) and not is_turn_steady
 
     def _glance(self, probe: Probe, tries: int = 2) -> None:
         run = self._runner.run_of(probe)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvcache.servers.agenda import Probe
-from kvcache.servers.agreement import Difference, compare
+from kvcache.servers.agreement import Difference, compare_warm
 from kvcache.servers.client import SHORT_ANSWER, Client
 from kvcache.servers.connection import BadReply, OverBudget, Unreachable
 from kvcache.servers.dialects import Reply
@@ -94,7 +94,7 @@ class Runner:
         pairs = self._call(run.probe, SHORT_ANSWER, with_cold=self.can_run_cold)
         run.tries.append(Try(pairs[0][1]))
         characters = self.client.text.characters_per_token
-        if trial := [compare(cold, warm, characters) for cold, warm in pairs if cold]:
+        if trial := [compare_warm(cold, warm, characters) for cold, warm in pairs if cold]:
             run.trials.append(trial)
 
     def learn_to_run_cold(self, size: int) -> None:

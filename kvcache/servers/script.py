@@ -29,9 +29,16 @@ def ask(*turns, tokens={tokens}, cold=False, **parts):
     request.add_header("Content-Type", "application/json")
     if KEY:
         request.add_unredirected_header("Authorization", "Bearer " + KEY.strip())
-    start = time.time()
-    r = json.load(OPENER.open(request))
-    return types.SimpleNamespace(text=answer_text(r), seconds=time.time() - start, json=r)
+    for waits in range(7):
+        try:
+            start = time.time()
+            r = json.load(OPENER.open(request))
+            return types.SimpleNamespace(text=answer_text(r), seconds=time.time() - start, json=r)
+        except urllib.request.HTTPError as error:
+            if error.code != 429 or waits == 6:
+                raise
+            asked = error.headers.get("Retry-After", "")
+            time.sleep(int(asked) if asked.isdecimal() else 2**waits)
 
 
 text = Writer(None, {characters:.3f})
@@ -59,7 +66,7 @@ for _ in range({tries}):
         same = len(os.path.commonprefix([reply.text for reply in pair]))
         start = max(same - 20, 0) if same < min(len(reply.text) for reply in pair) else 0
         for name, reply in zip(("cold", "warm"), pair):
-            first = (f"{{n:.2f}}" for n in logprobs(reply.json)[:6])
+            first = ("nan" if n is None else f"{{n:.2f}}" for n in logprobs(reply.json)[:6])
             print(name, repr(reply.text[start : start + 50]), *first)"""
 
 

@@ -49,6 +49,8 @@ def test_a_templates_fault_names_the_part_of_the_chat_that_it_moves(check):
         ({"template": "tells the time"}, "template"),
         ({"fault": "no way back"}, "no checkpoint"),
         ({"fault": "tight window"}, "no checkpoint"),
+        ({"fault": "checkpoint on a miss"}, "no checkpoint"),
+        ({"template": "flickers"}, None),
         ({"replicas": 2, "is_round_robin": True}, "replicas"),
         ({"fault": "no cache", "context": 4096, "seconds_a_token": 3e-5}, None),
     ],
@@ -63,6 +65,24 @@ def test_a_cause_is_named_only_if_a_probe_told_it_from_the_others(check, setting
 def test_a_miss_in_a_whole_small_context_says_how_to_turn_caching_on(check):
     _, report = check(Toy("no cache", context=4096, seconds_a_token=3e-5), *MAIN_PROBES)
     assert "--continuous-batching" in report["findings"][0]["message"]
+
+
+def test_with_chat_alone_a_template_is_not_ruled_out_as_why_nothing_hits(check):
+    toy = Toy(template="tells the time", paths=["/chat/completions"], context=32768, **TIMED)
+    assert "chat template" in check(toy)[1]["findings"][0]["message"]
+
+
+def test_a_limit_on_answers_is_answered_with_the_option_that_keeps_to_it(check):
+    toy = Toy(refuses=lambda _, body: body["max_tokens"] > 512)
+    assert "--answer-tokens" in check(toy, *MAIN_PROBES)[1]["questions"]["resend"]["to_settle"]
+
+
+@pytest.mark.parametrize(
+    ("wrong_as", "logprobs"), [("nothing", True), ("nothing", False), ("NaN", True)]
+)
+def test_a_warm_answer_that_is_empty_or_nan_is_wrong(check, wrong_as, logprobs):
+    status, report = check(Toy("hybrid", wrong_as=wrong_as, logprobs=logprobs), *MAIN_PROBES)
+    assert (status, answers(report)) == (1, ["sound", "sound", "faulty"])
 
 
 @pytest.mark.parametrize("block", [1600, 4160])
@@ -183,9 +203,10 @@ def test_a_server_that_never_repeats_itself_is_not_accused(check, logprobs):
 )
 def test_a_findings_script_shows_it_without_kvcache(cli, monkeypatch, settings):
     monkeypatch.setenv("KVCACHE_API_KEY", "sesame")
-    with serving(Toy(**settings, key="sesame")) as url:
+    with serving(toy := Toy(**settings, key="sesame")) as url:
         out = cli("check", url, "--json", *MAIN_PROBES)[1]
         (finding,) = json.loads(out)["findings"]
+        toy.intercept = lambda number: number % 4 == 0 and (429, {"Retry-After": 0}, b"")
         command = sys.executable, "-I", "-S", "-c", finding["script"]
         lines = subprocess.check_output(command, text=True).splitlines()
     assert "sesame" not in out

@@ -16,6 +16,7 @@ from tests.servers.toy_cache import ToyCache
 class Toy:
     fault: str | None = None
     """One of `ToyCache`'s, or "batch leak"."""
+    wrong_as: str = "other text"  # or "nothing", "NaN": how an answer from a wrong cache looks
     logprobs: bool = True
     count: str | None = "true"  # or "zero", "all", "if any", None
     noise: float = 0.0
@@ -25,7 +26,7 @@ class Toy:
     heeds: int | None = None
     """How many of a prompt's first tokens its answer depends on, if not all."""
     samples: bool = False
-    template: str = "appends"  # or "moves the system text", "tells the time"
+    template: str = "appends"  # or "moves the system text", "tells the time", "flickers"
     block: int = 1
     has_drafter: bool = False
     least_cached: int = 0
@@ -78,7 +79,7 @@ class Toy:
         choice = {"message": {"content": text}} if is_chat else {"text": text}
         if self.logprobs and body.get("logprobs"):
             choice["logprobs"] = {"tokens": list(text), "top_logprobs": toy_model.top(rows)}
-        usage = {"prompt_tokens": len(prompt), "completion_tokens": length}
+        usage = {"prompt_tokens": len(prompt), "completion_tokens": len(text)}
         if self.count and (reused or self.count != "if any"):
             said = {"zero": 0, "all": len(prompt)}.get(self.count, reused)
             usage["prompt_tokens_details"] = {"cached_tokens": said}
@@ -97,6 +98,9 @@ class Toy:
             seen = toy_model.stale(seen, 0.5)
         noise, seed = (2, self._random.getrandbits(30)) if self.samples else (self.noise, reused)
         text, rows = toy_model.generate(seen[: self.heeds], length, self.is_smooth, noise, seed)
+        if seen != prompt and self.wrong_as != "other text":
+            text = "!" * length * (self.wrong_as == "NaN")
+            rows = rows[: len(text)] * float("nan")
         cache.keep(prompt, text, salt)
         return text, rows, reused
 
@@ -117,6 +121,8 @@ class Toy:
         if self.template == "moves the system text" and body["messages"][0]["role"] == "system":
             messages.insert(-1, messages.pop(0))
         now = f"{len(self.requests) * 7919 % 1000:03}" * (self.template == "tells the time")
+        if self.template == "flickers" and body["messages"][0]["role"] == "system":
+            now = str(len(self.requests) // 3)
         tools = json.dumps(body["tools"]) if "tools" in body else ""
         return "".join([now, tools, *messages, "<"])
 

@@ -62,6 +62,9 @@ class ToyCache:
             return 0
         match = _shared_length(entry.text, prompt[:-1])
         spare = {"window": _WINDOW, "tight window": 2, "no way back": 0}
+        if self.fault == "checkpoint on a miss":
+            times = sum(each.text.startswith(prompt) for each in self._kept)
+            spare[self.fault] = len(entry.text) if times > 1 else 0
         return match if len(entry.text) - match <= spare.get(self.fault, len(entry.text)) else 0
 
 
