@@ -89,6 +89,11 @@ class Gate:
         """A caller may have missed the result of a change. Treat that change as unfinished."""
         self.read(setattr, self, "_unfinished", sequences)
 
+    def end_dropped(self) -> None:
+        """As each change does first. It takes no lock unless something was dropped."""
+        if self._dropped:
+            self.change(lambda: None)
+
     def is_at_rest(self) -> bool:
         """Whether no change is under way, or was left unfinished. It takes no lock."""
         return self._unfinished is None

@@ -37,6 +37,8 @@ class Offload:
         sequence.cursor.point_at(*tree.match(sequence.chain, public, tree.start()).find())
         self._length = sequence.cursor.length
         self._checkpoints = self._prefixes.worth_saving(sequence)
+        # It hashes outside the gate, while another thread may ask for the sequence's `digests`.
+        self.chain = sequence.chain.fork(sequence.chain.tokens)
 
     def run(self, store: Store, keys: Keys) -> None:
         """Outside the gate."""

@@ -61,22 +61,24 @@ class StoreSync:
         self._offload(self._gate.change(self._release, sequence, keep, abort_step))
 
     def flush(self) -> None:
+        self._gate.end_dropped()
         if self._books.released:
             self._offload(self._gate.read(self._take_released))
         self._store.writer.flush()
 
     def close(self) -> None:
         """After `Manager.close`. Other threads' releases must not lose their rows to it."""
-        for each in self._gate.read(list, self._under_way):
-            theirs = each.sequence.chain  # which two threads cannot use at once
+        own = self._gate.read(self._take_released)  # first, since another thread may take them
+        for each in set(self._gate.read(list, self._under_way)).difference(own):
+            theirs = each.chain  # which two threads cannot use at once
             chain = HashChain(theirs.tokens, theirs.block_size, *theirs.identity)
             each.run(self._store, Keys(self._scope, chain, self._key_before))
-        self._offload(self._gate.read(self._take_released))
+        self._offload(own)
         self._store.writer.close()
 
     def _offload(self, offloads: list[Offload]) -> None:
         for each in offloads:
-            each.run(self._store, Keys(self._scope, each.sequence.chain, self._key_before))
+            each.run(self._store, Keys(self._scope, each.chain, self._key_before))
 
     # In the gate
 

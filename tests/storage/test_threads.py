@@ -11,7 +11,9 @@ from random import Random
 import pytest
 
 import kvcache as kv
+from kvcache.prefix.chain import HashChain
 from kvcache.storage import breaker, catalogue, folder, threads, writer
+from kvcache.storage.offload import Offload
 from tests.core.test_interruptions import interrupted_at
 from tests.storage.engine import Engine
 from tests.storage.test_store import new, once
@@ -198,6 +200,58 @@ def test_anything_may_happen_between_two_passes_of_the_gate(
         if next(passes) <= when:
             break
     assert when > 5
+
+
+@pytest.mark.parametrize("when", range(4))
+def test_a_release_on_another_thread_takes_nothing_from_a_close(tmp_path, monkeypatch, when):
+    cache, passes = opened(tmp_path), itertools.count()
+    seq = prefill(cache, cache.begin(tokens(40)))
+    paused, closed, stock = threading.Event(), threading.Event(), Offload.run
+
+    def run(*arguments):
+        if threading.current_thread() is other:
+            paused.set()
+            closed.wait(PATIENCE)
+        stock(*arguments)
+
+    def read(*arguments, stock=cache._gate.read):
+        if threading.current_thread() is not other and next(passes) == when:
+            other.start()
+            paused.wait(PATIENCE)
+        return stock(*arguments)
+
+    other = threading.Thread(target=lambda: (seq.release(), paused.set()))
+    monkeypatch.setattr(Offload, "run", run)
+    cache._gate.read = read
+    cache.close()
+    closed.set()
+    other.join()
+    assert once(tmp_path, tokens(40), HYBRID, capacity=4096, **SIZES).length == 39
+
+
+def test_a_release_does_not_hash_in_the_chain_that_digests_uses(tmp_path, monkeypatch):
+    """Two threads that extended one chain at once would spoil its digests."""
+    unlocked, stock = [], HashChain._hash_blocks
+    with opened(tmp_path) as cache:
+        seq = prefill(cache, cache.begin(tokens(40)))
+
+        def watched(chain, count):
+            if not cache._gate._lock._is_owned():
+                unlocked.append(chain)
+            stock(chain, count)
+
+        monkeypatch.setattr(HashChain, "_hash_blocks", watched)
+        seq.release()
+    assert unlocked
+    assert seq._state.chain not in unlocked
+
+
+def test_a_flush_stores_a_sequence_that_was_just_dropped(tmp_path):
+    with opened(tmp_path) as cache:
+        prefill(cache, cache.begin(tokens(40)))
+        with pytest.warns(ResourceWarning, match="dropped"):
+            cache.flush()
+        assert once(tmp_path, tokens(40), HYBRID, capacity=4096, **SIZES).length == 39
 
 
 @pytest.mark.parametrize("rounds", [4, slow(25)])
