@@ -263,6 +263,10 @@ class PrefixCache:
             before = self.tree.size
             eviction.evict_cells(self.tree, lambda cached: np.isin(cached, cells))
             self.evictions += before - self.tree.size
+            # A sequence with its own copy of a prefix that was cut would publish it again at some
+            # later `peek`, which the events so far would not have foretold.
+            for sequence in self._live if self.journal else ():
+                self.publish(sequence)
         else:
             self.checkpoints.evict_cells(pool, lambda cached: np.isin(cached, cells))
 

@@ -99,6 +99,26 @@ def test_a_mirror_follows_a_long_path_that_is_joined_up(every):
     assert len(mirror.keys) == 4096 // 3
 
 
+def test_a_mirror_knows_the_blocks_of_a_live_sequence_whose_cached_twin_was_written_over():
+    cache = new_cache(capacity=28, tensors="external", page_size=4)
+    mirror, prompt = Mirror(4), tokens(13)
+
+    def feed(seq, new):
+        seq.reserve(len(new))
+        cache.commit({seq: new})
+        return seq
+
+    feed(cache.begin(), prompt[:8]).release()
+    again = feed(cache.begin(), prompt)  # the same prefix, in pages of its own
+    parting = cache.begin([*prompt[:6], 1001, 1002, 1003])
+    feed(parting, [1001, 1002, 1003])  # with no room for a copy of its second page
+    assert cache.stats().evictions
+    feed(again, [5])
+    mirror.follow(cache)
+    assert len(mirror.match(prompt)) == cache.peek(prompt).matched // 4 == 3
+    cache.check()
+
+
 def test_a_digest_is_the_hash_of_its_parent_and_its_tokens():
     cache = new_cache(block_size=2)
     cache.step({(seq := cache.begin()): [5, 6, 7, 8, 9]}).commit()
