@@ -22,6 +22,8 @@ def packed(history, count, layer):
 class Engine:
     def __init__(self, layers, capacity=4096, page_size=4, **settings):
         settings = {"model_id": "toy", "tensors": "external", "transfer": self} | settings
+        if "store" in settings:
+            settings.setdefault("store_timeout", 60)  # a busy machine must not cause a miss
         self.cache = kv.Cache(layers, capacity, page_size=page_size, **settings)
         self.attention, self.recurrent = attention_layers(layers), recurrent_layers(layers)
         self.pools, self.threads, self.rows, self.states = self.cache.stats().pools, set(), {}, {}

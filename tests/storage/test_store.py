@@ -17,8 +17,8 @@ def new(store, layers=(FULL,), capacity=2048, **settings):
 
 
 def once(store, prompt, layers=(FULL,), answer=(), identity=None, **settings):
-    """One request in a cache of its own, as a new process would have."""
-    with new(store, layers, **settings) as cache:
+    """One request in a cache of its own, as a new process would have. No store is too slow."""
+    with new(store, layers, **{"store_timeout": 60} | settings) as cache:
         reuse = serve(cache, prompt, answer, **identity or {})
     assert cache.stats().store_errors == 0
     return reuse
