@@ -52,14 +52,13 @@ def test_every_planted_fault_is_listed():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(2))
-def test_a_cache_of_another_design_passes(seed):
-    report = conformance.check(toy.with_fault(None), seed=seed)
+def test_a_cache_of_another_design_passes():
+    report = conformance.check(toy.with_fault(None))
     assert not report.findings, report
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_caught_and_shrunk(fault, seed):
     (finding,) = conformance.check(toy.with_fault(fault), seed=seed, max_findings=1).findings

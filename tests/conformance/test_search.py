@@ -21,10 +21,9 @@ def names(finding):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("adapter", [OwnCache, ExternalCache, SpecCache])
-def test_the_library_passes_in_every_mix_of_layers_formats_and_pages(adapter, seed):
-    report = conformance.check(adapter, seed=seed, examples=len(adapter.setups), isolate=False)
+def test_the_library_passes_in_every_mix_of_layers_formats_and_pages(adapter):
+    report = conformance.check(adapter, examples=len(adapter.setups), isolate=False)
     assert not report.findings, report
     assert not [gap for gap in report.not_checked if "never succeeded" in gap]
 

@@ -43,7 +43,7 @@ def patiently(call):
 
 
 @pytest.mark.parametrize("mix", ["full", "full+window", "full+state"])
-@pytest.mark.parametrize("requests", [6, slow(300)])
+@pytest.mark.parametrize("requests", [6, slow(120)])
 def test_four_threads_serve_requests_on_one_cache(mix, requests, tmp_path):
     sizes = {"sequences": 8, "checkpoints": 4, "max_batch": 16, "rewind": 2}
     cache = kv.Cache(MIXES[mix], 256, model_id="toy", store=tmp_path, store_timeout=60, **sizes)

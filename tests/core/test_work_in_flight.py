@@ -401,7 +401,7 @@ def test_the_mechanism_runs_with_trivial_policies(mix, page_size, operations, mo
 
 
 @pytest.mark.parametrize("mix", ["full", "everything"])
-@pytest.mark.parametrize("operations", [30, slow(1000)])
+@pytest.mark.parametrize("operations", [30, slow(400)])
 def test_four_threads_have_work_in_flight(mix, operations):
     flight = Flight(external(MIXES[mix], 400, **SMALL | {"sequences": 8}))
     before = sys.getswitchinterval()

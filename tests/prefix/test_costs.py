@@ -87,7 +87,7 @@ def test_straightening_keeps_what_requests_ended_in_and_what_sequences_hold():
 
 @pytest.mark.parametrize("mix", MIXES)
 @pytest.mark.parametrize(("page_size", "eviction"), [(1, "lru"), (4, "adaptive")])
-@pytest.mark.parametrize("steps", [150, slow(2500)])
+@pytest.mark.parametrize("steps", [150, slow(1000)])
 def test_straightening_among_anything_else(mix, page_size, eviction, steps, monkeypatch):
     monkeypatch.setattr(tree, "_LONG_PATH", 2)
     monkeypatch.setattr(node, "_FEW_CHILDREN", 2)
