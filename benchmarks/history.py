@@ -19,6 +19,19 @@ from benchmarks.past_faults import FAULTS, Fault
 from kvcache.conformance import Finding, Report
 from tests.integration import vllm_install
 
+MISSES = """\
+Why it misses:
+
+- 51694 needs two images in a prompt's last block, an answer that fills it, and a set-up that \
+promises reuse. The scenarios seldom bring all three together.
+- 503 is in no release: it came with [487](https://github.com/ml-explore/mlx-lm/pull/487), after \
+0.28.0. It was listed by mistake, and counts as a miss.
+- 3489, to judge by its fix, needs the later of two equal blocks to be freed first, and the \
+adapter gives all requests of a batch answers of one length. One finding fits it, but that fails \
+alike on both releases, so it is probably another fault.
+- 3854 is hidden by [faults that are still open](findings.md#openvino-genai), which end most \
+examples early."""
+
 
 class Release:
     """One version of an engine, in a folder of its own."""
@@ -74,8 +87,6 @@ class Verdict(NamedTuple):
 
 
 def verdict(home: Path, fault: Fault) -> Verdict:
-    if not fault.target:
-        return Verdict("**no**: no adapter for that scheduler", "not run")
     old, fixed = (Release(home, fault.engine, version) for version in (fault.old, fault.fixed))
     clean = "**no**" if any(map(fault.fits, fixed.check(fault.target).findings)) else "yes"
     for finding in filter(fault.fits, old.check(fault.target).findings):
@@ -102,8 +113,10 @@ def history() -> Table:
         "improved with these faults known. It gained moved and several images, and after misses it "
         "gained new requests in a batch, examples without reuse, and errors told apart by their "
         "line. Of the two faults that 738 mends, the one that counts was chosen after the run, "
-        "and the test for 3489 was made stricter then. "
-        "Both of its releases give one finding that fits, so that may be another fault.",
+        "and the tests for 3489 and 45357 were made stricter then. The scheduler of vLLM 0.23 and "
+        "0.24 runs without offloading, and without hashes of part of a block. Findings that fit "
+        "no row were not examined."
+        f"\n\n{MISSES}",
         ["engine", "fault", "release", "found", "fixed in", "clean there"],
     )
     for fault, each in zip(FAULTS, verdicts, strict=True):
@@ -117,5 +130,5 @@ if __name__ == "__main__":
         name, _, wanted = argument.partition("==")
         release = Release(Path(os.environ["KVCACHE_HISTORY"]), name, wanted)
         faults = [f for f in FAULTS if f.engine == name and wanted in (f.old, f.fixed)]
-        for each in {fault.target for fault in faults if fault.target}:
+        for each in {fault.target for fault in faults}:
             print(release.check(each))

@@ -13,9 +13,8 @@ class Fault(NamedTuple):
     """The first release with the fix."""
     report: str
     summary: str
-    target: str = ""
-    """Empty if no adapter drives that part of the release, which counts as a miss."""
-    fits: Callable[[Finding], bool] = lambda finding: False
+    target: str
+    fits: Callable[[Finding], bool]
     """Whether a finding has what the report describes. The oracle never sees this."""
 
 
@@ -64,6 +63,14 @@ def _images_share_a_block(finding: Finding) -> bool:
         for name, *rest in finding.operations
         if name == "begin"
     )
+
+
+def _load_under_a_pass(finding: Finding) -> bool:
+    """Wrong rows where passes overlap loads. Unless it is delayed, a pass writes at once."""
+    is_slow = any(each[:2] == ("delay", "compute") for each in finding.operations)
+    is_ordinary = not (_uses(finding, "fail") or _uses(finding, "reload_weights"))
+    overlaps = {"overlap", "connector"} <= set(finding.setup.options)
+    return finding.rule == "rows" and overlaps and is_slow and is_ordinary
 
 
 def _window_in_batch(finding: Finding) -> bool:
@@ -167,6 +174,8 @@ FAULTS = [
         "0.24.0",
         f"{_VLLM}/pull/45357",
         "a block is freed and loaded into while a pass in flight still writes to it",
+        f"{_PAST}.vllm_scheduler:Scheduler",
+        _load_under_a_pass,
     ),
     Fault(
         "mlx-lm",

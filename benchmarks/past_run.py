@@ -1,6 +1,7 @@
 """The process that has an old release. It reads a pickled call, and writes the result to a file."""
 
 import pickle
+import pkgutil
 import sys
 from pathlib import Path
 
@@ -13,7 +14,10 @@ def _may_abort(target):
 
 def default_run(target):
     """A process takes seconds to start. For a class that none could import, none is started."""
-    return check(target if _may_abort(target) else type("Local", (targets.load(target),), {}))
+    if _may_abort(target):
+        return check(target)
+    adapter = pkgutil.resolve_name(targets.BUILT_IN.get(target, target))
+    return check(type("Local", (adapter,), {}))
 
 
 def passes(target, setup, operations):
