@@ -13,7 +13,6 @@ under the wrong prefix by counting in blocks of another size.
 Stores file their entries under these digests, so the bytes that are hashed must never change.
 """
 
-import copy
 import hashlib
 import itertools
 import struct
@@ -142,8 +141,9 @@ class HashChain:
 
     def fork(self, tokens: Buffer) -> "HashChain":
         """The same chain, over a copy of its tokens."""
-        twin = copy.copy(self)
-        twin.tokens, twin._digests = tokens, self._digests.copy()
+        # Not `copy.copy`, which imports as it runs, and so fails while Python is shutting down.
+        twin = HashChain(tokens, self.block_size, self._scope, self._marks)
+        twin._digests, twin._asked_last = self._digests.copy(), self._asked_last
         return twin
 
     @property

@@ -32,7 +32,7 @@ class Offload:
         """In the gate."""
         self._gate, self._prefixes, self._tensors = gate, gate.manager.prefixes, tensors
         self.sequence, tree = sequence, self._prefixes.tree
-        public = sequence.length if sequence.private_from is None else sequence.private_from
+        public = sequence.public_length
         # A dropped sequence was released by an earlier call, and its cursor may be out of date.
         sequence.cursor.point_at(*tree.match(sequence.chain, public, tree.start()).find())
         self._length = sequence.cursor.length
