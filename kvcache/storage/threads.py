@@ -90,6 +90,7 @@ class Worker:
         self._jobs: collections.deque[Callable[[], None]] = collections.deque()
         self._running = threading.Lock()  # held by whoever runs the jobs
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._hurry: queue.SimpleQueue[None] = queue.SimpleQueue()  # an item ends a `pause`
         self._main_thread_ended = self._is_dismissed = False
         _WORKERS.add(self)
 
@@ -111,11 +112,19 @@ class Worker:
             return
         done: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._jobs.append(lambda: done.put(None))
+        if self._hurry.empty():
+            self._hurry.put(None)
         while (left := deadline - time.monotonic()) > 0:
             self.wake()
             with contextlib.suppress(queue.Empty):
                 done.get(timeout=min(left, _POLL_SECONDS))
                 return
+
+    def pause(self, until: float) -> None:
+        """From a job: let more work gather until then, unless somebody is waiting for it."""
+        if not sys.is_finalizing():
+            with contextlib.suppress(queue.Empty):
+                self._hurry.get(timeout=max(until - time.monotonic(), 0))
 
     def is_exiting(self) -> bool:
         """Whether Python is past waiting for threads. Ask after submitting a job."""

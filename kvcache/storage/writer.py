@@ -19,6 +19,7 @@ QUEUE_BYTES = 256 << 20
 _BATCHES = 16  # that the queue, or a folder, has room for
 _TIDYING = 30  # timeouts that making room may take, since listing millions of files is slow
 _POLL_SECONDS = 0.001
+_GATHER_SECONDS = 0.05  # for which a release waits for others, to reach the backend with them
 _HEAD_BYTES = 4096  # most headers are shorter
 _T = TypeVar("_T")
 
@@ -47,6 +48,11 @@ class Batch:
     footprint: int = 0
     """At most what it will take in a folder."""
     is_done: bool = False
+    begun_at: float = field(default_factory=time.monotonic)
+
+    @property
+    def room_needed(self) -> int:
+        return self.footprint + entry_footprint(0, sum(len(links) for _, links in self.links))
 
     def add(self, entry: StoredEntry, saved: record.Record) -> None:
         self.writes.append(_Write(entry, entry.links, saved))
@@ -59,6 +65,7 @@ class Writer:
 
     def __init__(self, backend: Backend, breaker: CircuitBreaker) -> None:
         self._backend, self._breaker = backend, breaker
+        self._most_at_once = min(QUEUE_BYTES, backend.limit) / _BATCHES
         self._begin_empty()
         _WRITERS.add(self)
 
@@ -71,7 +78,7 @@ class Writer:
         self._touches = PendingTouches()
         self._linked: dict[str, StoredEntry] = {}  # the links written since the last round began
         self._by_key: dict[str, _Write] = {}
-        self._queued: set[Batch] = set()
+        self._queued: dict[Batch, None] = {}  # a set, the oldest first
 
     # For callers, on any thread
 
@@ -81,8 +88,7 @@ class Writer:
         return write.saved if write else None
 
     def has_room_in(self, batch: Batch, entry: StoredEntry) -> bool:
-        most = min(QUEUE_BYTES, self._backend.limit) / _BATCHES
-        return not batch.writes or batch.footprint + entry.footprint <= most
+        return not batch.writes or batch.footprint + entry.footprint <= self._most_at_once
 
     def queue(self, batch: Batch, budget: Budget) -> bool:
         """False if the queue had no room in time. An empty queue takes any size."""
@@ -97,7 +103,7 @@ class Writer:
             time.sleep(_POLL_SECONDS)
             budget.seconds -= time.monotonic() - started
         self._worker.submit(partial(self._run, batch))  # first, so that all that is listed is run
-        self._queued.add(batch)
+        self._queued[batch] = None
         for write in batch.writes:
             self._by_key.update(dict.fromkeys([write.entry.key, *write.links], write))
         if batch.is_done:  # it was run meanwhile
@@ -129,31 +135,54 @@ class Writer:
     # Jobs, on the writing thread
 
     def _run(self, batch: Batch) -> None:
-        try:
-            links = entry_footprint(0, sum(len(links) for _, links in batch.links))
-            if (batch.writes or batch.links) and self._make_room(batch.footprint + links, batch):
-                self._write(batch)
-                if linked := [each for each in batch.links if each[0].status is Status.STORED]:
-                    self._touch(linked)
-        finally:
-            for write in batch.writes:
-                if write.saved:
-                    write.entry.status, write.saved = Status.LOST, None
-            batch.is_done = True
-            self._unlist(batch)
+        if not batch.is_done:  # it may have gone with an earlier one
+            if batch.prefix and batch.writes:
+                self._worker.pause(until=batch.begun_at + _GATHER_SECONDS)
+            self._run_together(self._with_followers(batch))
         if batch.prefix:
             self._use(batch.prefix)
 
-    def _write(self, batch: Batch) -> None:
-        records = {each.entry.key: each.saved for each in batch.writes if each.saved}
+    def _with_followers(self, first: Batch) -> list[Batch]:
+        """A call to the backend costs more than a short release's rows, so releases share one.
+
+        They do so only while nothing has to be evicted, which goes by each release's own use.
+        """
+        batches, nbytes = [first], first.room_needed
+        for batch in self._queued.copy():
+            if batch is not first and not batch.is_done:
+                nbytes += batch.room_needed
+                if nbytes > self._most_at_once or not self._backend.has_room(nbytes):
+                    break
+                batches.append(batch)
+        return batches
+
+    def _run_together(self, batches: list[Batch]) -> None:
+        writes = [write for batch in batches for write in batch.writes]
+        links = [each for batch in batches for each in batch.links]
+        try:
+            if (writes or links) and self._make_room(batches[0]):
+                self._write(writes)
+                if linked := [each for each in links if each[0].status is Status.STORED]:
+                    self._touch(linked)
+        finally:
+            for write in writes:
+                if write.saved:
+                    write.entry.status, write.saved = Status.LOST, None
+            for batch in batches:
+                batch.is_done = True
+                self._unlist(batch)
+
+    def _write(self, writes: list[_Write]) -> None:
+        records = {each.entry.key: each.saved for each in writes if each.saved}
         links: dict[str, StoredEntry] = {}
-        for write in batch.writes:
+        for write in writes:
             own = [link for link in write.links if link not in links and not self._is_fresh(link)]
             links.update(dict.fromkeys(own, write.entry))
-        newer = self._call(batch.footprint, self._put, records, links) if records else None
+        nbytes = sum(write.entry.footprint for write in writes)
+        newer = self._call(nbytes, self._put, records, links) if records else None
         if newer is not None:
             self._linked.update(links)
-            for write in batch.writes:
+            for write in writes:
                 if write.entry.key in newer:
                     write.entry.status = Status.NEWER
                 write.saved = None
@@ -209,8 +238,8 @@ class Writer:
                 entry.status = Status.LOST
             self._breaker.fault("an entry has vanished or was evicted")
 
-    def _make_room(self, nbytes: int, batch: Batch) -> bool:
-        if self._backend.has_room(nbytes):
+    def _make_room(self, batch: Batch) -> bool:
+        if self._backend.has_room(nbytes := batch.room_needed):
             return True
         self._touches.add(reversed(batch.in_use))
         self._touch_all()  # eviction goes by the touches
@@ -218,7 +247,7 @@ class Writer:
         return bool(self._breaker.call(budget, self._backend.make_room, nbytes))
 
     def _unlist(self, batch: Batch) -> None:
-        self._queued.discard(batch)
+        self._queued.pop(batch, None)
         for write in batch.writes:
             for key in write.entry.key, *write.links:
                 if self._by_key.get(key) is write:
