@@ -126,6 +126,10 @@ class CellArray:
         """Add a cached reference to cells that are not free."""
         self._count_cached(cells, 1)
 
+    def cache_in_page(self, page: int, count: int) -> None:
+        """`cache` that many cells of one page."""
+        self._cached[page] += count
+
     def uncache(self, cells: IntList) -> None:
         """Undo `cache`."""
         self._count_cached(cells, -1)

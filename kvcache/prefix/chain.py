@@ -31,6 +31,7 @@ Mark: TypeAlias = tuple[int, bytes]
 """An index, and what holds from that token on. Empty bytes mean plain text."""
 
 _ROOT = bytes(32)
+_HASHED_ID = np.dtype("<u4")
 _MIXERS = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D  # large odd numbers
 
 
@@ -113,7 +114,7 @@ def with_bidirectional(
         contexts[edge] = marks[begun - 1][1] if begun else b""
     for start, stop in spans:
         inner = between(marks, start, stop)
-        content = tokens[start:stop].astype("<u4").tobytes() + _mark_bytes(inner)
+        content = tokens[start:stop].astype(_HASHED_ID).tobytes() + _mark_bytes(inner)
         for index in {start, *dict(inner)}:
             contexts[index] += tagged(b"B", hashlib.sha256(content).digest())
     return sorted(contexts.items())
@@ -203,16 +204,19 @@ class HashChain:
         size, done = self.block_size, len(self._digests) - 1
         if done >= count:
             return
-        data = self._token_bytes(done * size, count * size)
-        blocks = [data] if count == done + 1 else np.frombuffer(data, f"V{4 * size}").tolist()
-        if marks := self.marks(done * size, count * size):
-            for block, own in itertools.groupby(marks, key=lambda mark: mark[0] // size):
-                blocks[block - done] += _mark_bytes(list(own))
+        start, stop = done * size, count * size
+        data, marks = self._token_bytes(start, stop), self.marks(start, stop)
+        if count == done + 1 and not marks:  # as while decoding
+            self._digests.append(hashlib.sha256(self._digests[-1] + data).digest())
+            return
+        blocks = np.frombuffer(data, f"V{4 * size}").tolist()
+        for block, own in itertools.groupby(marks, key=lambda mark: mark[0] // size):
+            blocks[block - done] += _mark_bytes(list(own))
         digest, sha256 = self._digests[-1], hashlib.sha256
         self._digests += [digest := sha256(digest + block).digest() for block in blocks]
 
     def _token_bytes(self, start: int, stop: int) -> bytes:
-        return self.tokens.values[start:stop].astype("<u4").tobytes()
+        return self.tokens.values[start:stop].astype(_HASHED_ID).tobytes()
 
 
 def between(marks: list[Mark], start: int, stop: int) -> list[Mark]:

@@ -31,7 +31,7 @@ class Journal(TreeObserver):
     def __init__(self, block_size: int) -> None:
         self._size = block_size
         self._blocks: dict[Node, _Blocks] = {}
-        self._unreported: dict[Node, None] = {}  # a set of the nodes that have new blocks
+        self._unreported: dict[Node, _Blocks] = {}  # those of them that have new blocks
         self._removed: list[bytes] = []
         self._is_cleared = False
 
@@ -44,7 +44,7 @@ class Journal(TreeObserver):
         if self._removed:
             events.append(Removed(self._removed))
         for node in sorted(self._unreported, key=attrgetter("start")):  # parents first
-            blocks = self._blocks[node]
+            blocks = self._unreported[node]
             events.append(self._stored(node, blocks))
             blocks.reported = len(blocks.digests)
         self._unreported, self._removed, self._is_cleared = {}, [], False
@@ -60,7 +60,7 @@ class Journal(TreeObserver):
         first = leaf.start // self._size + len(blocks.digests)
         if new := chain.block_digests(first, leaf.stop // self._size):
             blocks.digests += new
-            self._file(leaf, blocks)
+            self._blocks[leaf] = self._unreported[leaf] = blocks
 
     def on_split(self, head: Node, tail: Node) -> None:
         if both := self._pop(tail):
@@ -90,7 +90,7 @@ class Journal(TreeObserver):
         if blocks.digests:
             self._blocks[node] = blocks
         if blocks.reported < len(blocks.digests):
-            self._unreported[node] = None
+            self._unreported[node] = blocks
 
     def _pop(self, node: Node) -> _Blocks | None:
         self._unreported.pop(node, None)
@@ -98,15 +98,18 @@ class Journal(TreeObserver):
 
     def _stored(self, node: Node, blocks: _Blocks) -> Stored:
         """A node's new blocks. The first, or the block before it, may begin in an ancestor."""
-        start = (node.start // self._size + blocks.reported) * self._size
-        stop, tokens = node.stop // self._size * self._size, list[int]()
+        size, new = self._size, blocks.digests[blocks.reported :]
+        start = (node.start // size + blocks.reported) * size
+        stop = start + len(new) * size
+        if blocks.reported:  # as while decoding: the node has them whole, and their parent
+            tokens = node.tokens.values[start - node.start : stop - node.start].tolist()
+            return Stored(new, blocks.digests[blocks.reported - 1], tokens, blocks.adapter)
+        tokens = []
         while node.stop > start:
-            own = node.tokens.values[max(start - node.start, 0) : stop - node.start]
-            tokens[:0] = own.tolist()
+            tokens[:0] = node.tokens.values[max(start - node.start, 0) : stop - node.start].tolist()
             if node.start < start:
                 break
             node = node.parent
         # `node` now has the token before `start`, which ends the parent block.
-        at = start // self._size - 1 - node.start // self._size
-        parent = self._blocks[node].digests[at] if start else None
-        return Stored(blocks.digests[blocks.reported :], parent, tokens, blocks.adapter)
+        parent = self._blocks[node].digests[-1] if start else None
+        return Stored(new, parent, tokens, blocks.adapter)

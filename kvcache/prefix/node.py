@@ -138,6 +138,13 @@ class Node:
             del self.holders[length]
         return sequence
 
+    def move_holder(self, cursor: "PrefixCursor", length: int, to: int) -> None:
+        """To a length at which there is no holder yet."""
+        if len(self.holders[length]) == 1:
+            self.holders[to] = self.holders.pop(length)
+        else:
+            self.holders[to] = {cursor: self.holders[length].pop(cursor)}
+
     def add_checkpoint(self, checkpoint: "Checkpoint") -> None:
         """The branch with the earliest checkpoint goes first, where `Nearby` always looks."""
         insort(self.checkpoints, checkpoint, key=by_length)

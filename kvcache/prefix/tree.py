@@ -103,7 +103,7 @@ class PrefixTree:
         node, at = holder.find()
         if 0 < at == node.stop < stop and not node.children:
             self._extend(node, chain, stop, table)  # the usual case: it is at the end of a leaf
-            node.add_holder(stop, holder, node.remove_holder(at, holder))
+            node.move_holder(holder, at, stop)
             holder.point_at(node, stop)
             if not self.array:
                 self.refresh(node)
@@ -262,10 +262,14 @@ class PrefixTree:
     def _extend(self, leaf: Node, chain: HashChain, stop: int, table: BlockTable | None) -> None:
         at, cells = leaf.stop, table.cells(leaf.stop, stop) if table else []
         if table:
-            if (offset := at % table.array.page_size) and leaf.cells.last() + 1 != cells[0]:
+            array, size = table.array, table.array.page_size
+            if (offset := at % size) and leaf.cells.last() + 1 != cells[0]:
                 # The sequence copied the page that it went on in. Keep just the copy.
                 self.swap_cells(PrefixCursor(leaf, at), table.between(at - offset, at))
-            table.array.cache(cells)
+            if offset + stop - at <= size:  # as while decoding
+                array.cache_in_page(int(cells[0]) // size, stop - at)
+            else:
+                array.cache(cells)
         leaf.extend(chain, stop, cells)
         self.size += stop - at
         if self._journal:
