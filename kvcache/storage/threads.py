@@ -22,6 +22,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from typing import NamedTuple
 
 _POLL_SECONDS = 0.05
 _IDLE_SECONDS = 10.0  # for which a thread stays, so that the next call need not start one
@@ -78,6 +79,15 @@ def may_be_terminated() -> bool:
     return bool(multiprocessing and multiprocessing.current_process().daemon)
 
 
+class _Waiter(NamedTuple):
+    """A job that tells a waiting thread that those before it are done."""
+
+    done: queue.SimpleQueue[None]
+
+    def __call__(self) -> None:
+        self.done.put(None)
+
+
 class Worker:
     """Runs jobs in order, on a thread that ends a while after they do, or with the main thread.
 
@@ -111,7 +121,7 @@ class Worker:
         if is_store_thread() or not (self._jobs or self._running.locked()):
             return
         done: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._jobs.append(lambda: done.put(None))
+        self._jobs.append(_Waiter(done))
         if self._hurry.empty():
             self._hurry.put(None)
         while (left := deadline - time.monotonic()) > 0:
@@ -122,9 +132,10 @@ class Worker:
 
     def pause(self, until: float) -> None:
         """From a job: let more work gather until then, unless somebody is waiting for it."""
-        if not sys.is_finalizing():
+        left = until - time.monotonic()
+        if left > 0 and not sys.is_finalizing() and _Waiter not in map(type, self._jobs.copy()):
             with contextlib.suppress(queue.Empty):
-                self._hurry.get(timeout=max(until - time.monotonic(), 0))
+                self._hurry.get(timeout=left)
 
     def is_exiting(self) -> bool:
         """Whether Python is past waiting for threads. Ask after submitting a job."""

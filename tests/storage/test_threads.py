@@ -32,6 +32,24 @@ def opened(place, capacity=4096):
     return new(place, HYBRID, capacity, store_timeout=PATIENCE, **SIZES)
 
 
+def test_releases_that_come_together_share_their_writes(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "_GATHER_SECONDS", 100 * PATIENCE)  # `flush` must not wait for it
+    calls, stock = [], folder.Folder.put
+    monkeypatch.setattr(folder.Folder, "put", lambda *given: calls.append(1) or stock(*given))
+    prompts = [tokens(40, seed) for seed in range(12)]
+    with opened(tmp_path) as cache:
+        for prompt in prompts:
+            serve(cache, prompt)
+        cache.flush()
+        # The first goes alone, since the folder's room is not known yet. Each makes two calls.
+        assert len(calls) == 4
+        with opened(tmp_path) as other:
+            for prompt in prompts:
+                with other.begin(prompt) as seq:
+                    assert seq.reuse.from_store == 39
+                    assert_cold(other, prefill(other, seq))
+
+
 @pytest.mark.parametrize(
     ("call", "method"), [("begin", "has"), ("begin", "get"), ("release", "has"), ("release", "put")]
 )
