@@ -22,7 +22,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 _POLL_SECONDS = 0.05
 _IDLE_SECONDS = 10.0  # for which a thread stays, so that the next call need not start one
@@ -79,7 +79,8 @@ def may_be_terminated() -> bool:
     return bool(multiprocessing and multiprocessing.current_process().daemon)
 
 
-class _Waiter(NamedTuple):
+@dataclass
+class _Waiter:
     """A job that tells a waiting thread that those before it are done."""
 
     done: queue.SimpleQueue[None]
