@@ -17,6 +17,7 @@ PACKAGE = Path(__file__).parent.parent / "kvcache"
 LEVELS = [
     "__main__",
     "cli",
+    "exercises",
     "engine conformance lessons replay servers",
     "__init__",
     "hf",
@@ -100,7 +101,9 @@ def test_importing_the_package_loads_none_of_the_tools():
     code = "import sys, kvcache; print(*sys.modules); kvcache.plan, kvcache.hf, kvcache.Picture"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     parts = {name.split(".")[1] for name in loaded if name.startswith("kvcache.")}
-    tools = "cli conformance engine hf lessons models pictures replay servers spec storage"
+    tools = (
+        "cli conformance engine exercises hf lessons models pictures replay servers spec storage"
+    )
     assert "core" in parts
     assert parts.isdisjoint(tools.split())
     assert {"numba", "rich", "safetensors"}.isdisjoint(loaded)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import kvcache as kv
-from kvcache.cli import check, demo, explain, generate, output, plan, replay
+from kvcache.cli import check, demo, exercise, explain, generate, output, plan, replay
 
 __all__ = ["main"]
 
@@ -21,6 +21,7 @@ _COMMANDS = {
     "plan": plan,
     "replay": replay,
     "explain": explain,
+    "exercise": exercise,
 }
 
 

@@ -1,7 +1,9 @@
-"""Step through a small real cache, with pictures, to learn how one works."""
+"""Read a lesson of the guide, with pictures, to learn how a cache works."""
 
 import argparse
 import contextlib
+import posixpath
+import re
 import sys
 import textwrap
 
@@ -10,7 +12,8 @@ from kvcache import lessons
 from kvcache.cli import output
 
 _ALSO = {"index": "cells", "recurrent": "state", "blocks": "hashes", "block-hashes": "hashes"}
-_ALSO |= {"quantization": "quantisation", "tables": "pages"}
+_ALSO |= {"quantization": "quantisation", "tables": "pages", "preemption": "eviction"}
+_LINK = re.compile(r"\[([^]]+)\]\(([^)]+)\)")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,10 +36,13 @@ def run(arguments: argparse.Namespace) -> int:
             with contextlib.suppress(EOFError):
                 input("[Enter to go on]\n")
         for paragraph in passage.text.split("\n\n"):
-            output.say(" ".join(paragraph.split()))
+            output.say(_LINK.sub(_as_path, " ".join(paragraph.split())))
             output.say()
-        print(textwrap.indent(passage.code, "> ", lambda line: True), end="\n\n")
-        print(_shown(passage), end="\n\n")
+        if passage.code:
+            print(textwrap.indent(passage.code, "> ", lambda line: True), end="\n\n")
+            print(_shown(passage), end="\n\n")
+    if topic in lessons.CHAPTERS:
+        output.say(f"Exercise: kvcache exercise start {topic}")
     if later := lessons.TOPICS[lessons.TOPICS.index(topic) + 1 :]:
         output.say(f"Next: kvcache explain {later[0]}")
     return 0
@@ -47,12 +53,20 @@ def _list(as_json: bool) -> None:
     if as_json:
         output.as_json({"topics": titles})
     else:
-        output.table(["topic", "what it explains"], titles.items(), left=2)
+        steps = {topic: number for number, topic in enumerate(lessons.CHAPTERS, 1)}
+        rows = [(steps.get(topic, ""), topic, title) for topic, title in titles.items()]
+        output.table(["step", "topic", "what it explains"], rows, left=3)
+
+
+def _as_path(link: re.Match[str]) -> str:
+    """A terminal has no links, so name the file in the repository."""
+    return posixpath.normpath(f"docs/guide/{link[2]}")
 
 
 def _topic(given: str) -> str:
-    """A topic's name, or enough of its beginning."""
+    """A topic's name, or enough of its beginning, or a step's number."""
     names = {topic: topic for topic in lessons.TOPICS} | _ALSO
+    names |= {str(number): topic for number, topic in enumerate(lessons.CHAPTERS, 1)}
     found = {topic for name, topic in names.items() if name.startswith(given.lower())}
     if len(found) != 1:
         raise kv.InvalidInputError(f"unknown topic {given!r}; give {', '.join(lessons.TOPICS)}")

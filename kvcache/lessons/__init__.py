@@ -1,7 +1,7 @@
-"""Short lessons on a small real cache. `kvcache explain` and the guide both show these.
+"""The lessons of the guide. `kvcache explain` and `docs/guide/` both show these.
 
 A lesson is passages of Markdown, each ending in Python that runs as in a notebook: it shows what it
-prints, and its last value if that is a picture.
+prints, and its last value if that is a picture. The last passage may have no code.
 """
 
 import ast
@@ -15,17 +15,25 @@ from typing import Any, NamedTuple
 
 import kvcache as kv
 
-TOPICS = (
-    *("cells", "forking", "shifting", "windows", "state", "checkpoints"),
-    *("hashes", "quantisation", "pages"),
-)
+CHAPTERS = {
+    "attention": ["quantisation"],
+    "pages": ["cells"],
+    "forking": ["shifting"],
+    "hashes": [],
+    "eviction": [],
+    "windows": [],
+    "state": ["checkpoints"],
+    "in-flight": ["spec"],
+}
+"""Each step's lesson, which has an exercise of the same name, and the short ones that follow it."""
+TOPICS = tuple(topic for step, more in CHAPTERS.items() for topic in (step, *more))
 
 
 class Passage(NamedTuple):
     text: str
-    code: str
-    printed: str
-    picture: kv.Picture | None
+    code: str = ""
+    printed: str = ""
+    picture: kv.Picture | None = None
 
 
 def title(topic: str) -> str:
@@ -41,6 +49,8 @@ def passages(topic: str) -> Iterator[Passage]:
         picture = value if isinstance(value, kv.Picture) else None
         lines = (textwrap.fill(line, 79) for line in printed.getvalue().splitlines())
         yield Passage(text.strip(), code.strip(), "\n".join(lines), picture)
+    if ending := parts[-1].strip():
+        yield Passage(ending)
 
 
 def _source(topic: str) -> str:

@@ -12,7 +12,7 @@ def test_a_lesson_fits_80_columns_with_no_colour(cli, topic, monkeypatch):
     assert status == 0
     assert [line for line in out.splitlines() if len(line) > 80 or not line.isprintable()] == []
     steps = json.loads(cli("explain", topic, "--json")[1])["steps"]
-    assert all(step["output"] and step["output"] in out for step in steps)
+    assert all(step["output"] and step["output"] in out for step in steps if step["code"])
 
 
 def test_topics_are_listed_and_found_by_their_beginnings(cli):

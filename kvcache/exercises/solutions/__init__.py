@@ -1,0 +1,1 @@
+"""The cache that the guide builds, finished. `kvcache.exercises.sources` cuts starters from it."""

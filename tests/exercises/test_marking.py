@@ -1,0 +1,205 @@
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from kvcache.exercises import EXERCISES, program, sources
+from kvcache.exercises.broken import FAULTS
+from kvcache.exercises.marking import mark
+from kvcache.exercises.steps import STEPS
+
+NAMES = [step.name for step in STEPS]
+QUICK_AND_WHOLE = [2, pytest.param(None, marks=pytest.mark.slow)]
+
+
+def last_mark(name, source, examples=None):
+    step = EXERCISES[name].step
+    trials = [replace(trial, examples=examples or trial.examples) for trial in step.trials]
+    return list(mark(replace(step, trials=trials), source, "mine.py"))[-1]
+
+
+def edited(name, old, new):
+    solution = EXERCISES[name].solution()
+    assert solution.count(old) == 1
+    return solution.replace(old, new)
+
+
+@pytest.mark.parametrize("examples", QUICK_AND_WHOLE)
+@pytest.mark.parametrize("name", NAMES)
+def test_a_solution_passes(name, examples):
+    result = last_mark(name, EXERCISES[name].solution(), examples)
+    assert (result.rule, result.problem) == (None, "")
+    assert "random runs" in result.goal
+
+
+FAILURES = {
+    "attention": ("crash", "a TODO left"),
+    "pages": ("crash", "a TODO left"),
+    "forking": ("crash", "a TODO left"),
+    "hashes": ("reuse", "B reused too little"),
+    "eviction": ("goal", "refused B, though there is room"),
+    "windows": ("room", "the reservation was refused"),
+    "state": ("state", "A needs the state after its own token 0. It has no slot"),
+    "in-flight": ("crash", "finish raised"),  # it has scheduled one chunk twice
+    "resend": ("hit", "Expected: at most 7\nActual: 8"),
+    "tenants": ("hit", "C reused too much"),
+    "twins": ("rows", "D reads the wrong row for its token 0. .* the row is C"),
+    "lost-rows": ("crash", "A needs a cell for its token 3, but its table has no entry 0"),
+    "hybrid": ("state", "after its own token 11. .* after A7"),
+    "overwritten": ("rows", r"Expected: the row for token \d+ of B\nActual: .* of A"),
+}
+
+
+@pytest.mark.parametrize("name", EXERCISES)
+def test_a_starter_or_a_broken_cache_fails_for_its_own_reason(name):
+    result, (rule, problem) = last_mark(name, EXERCISES[name].starter()), FAILURES[name]
+    assert result.rule == rule
+    assert re.search(problem, result.problem, re.IGNORECASE)
+    assert 0 < len(result.picture.splitlines()) < 60
+    assert max(map(len, result.picture.splitlines())) <= 80
+
+
+@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.name)
+def test_a_broken_cache_has_each_edit_once_and_is_in_the_guide(fault):
+    assert all(EXERCISES[fault.name].solution().count(right) == 1 for right in fault.edits)
+    guide = (Path(__file__).parents[2] / "docs" / "guide" / "README.md").read_text("utf-8")
+    row = f"| `{fault.name}` | {fault.step} | {fault.symptom} | [{fault.engine}]({fault.link}) |"
+    assert row in guide
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_each_todo_is_shown_and_is_needed_to_pass(name):
+    exercise = EXERCISES[name]
+    text, number = sources.joined(exercise.step.modules), exercise.number
+    tasks = list(re.finditer(f"# step {number}: ", text))
+    assert exercise.starter().count("# TODO: ") == len(tasks) > 1
+    assert not re.search(r"# (step \d|from step|end\b)|solutions", exercise.starter())
+    for task in tasks:  # it is left out as a later step's would be
+        without = f"{text[: task.start()]}# step 9: {text[task.end() :]}"
+        result = last_mark(name, sources.cut(without, number, solved=True), examples=2)
+        assert result.rule, text[task.start() :].partition("\n")[0]
+
+
+def lazy(name, method, body):
+    """A solution in which one method does less. `base` is the solution's class."""
+    owner = method.partition(".")[0]
+    signature = method.partition(".")[2]
+    override = f"base = {owner}\nclass {owner}(base):\n  def {signature}:\n    {body}\n"
+    return pytest.param(name, EXERCISES[name].solution() + override, id=f"{name}-{body[:30]}")
+
+
+COPY_ALL = """table = self.table(seq)
+    shared = [n for n in table if self.pool.refs[table[n]] > 1]
+    if len(shared) + -(-count // self.page_size) > self.pool.room():
+      return base.reserve(self, seq, count)  # it shares only when it must
+    copies = list(zip([table[n] for n in shared], self.pool.allocate(len(shared))))
+    for n, (old, new) in zip(shared, copies):
+      self.pool.drop(old); table[n] = new
+    return copies + base.reserve(self, seq, count)"""
+FLUSH = """if len(self.free) < count <= self.room():
+      self.free += base.allocate(self, self.room())
+    return base.allocate(self, count)"""
+NEWEST_FIRST = """self.cached.reverse()
+    try: return base.allocate(self, count)
+    finally: self.cached.reverse()"""
+LAZY = [
+    lazy("attention", "Cache.attend(self, seq, q)", "return self.values[seq][-len(q) :]"),
+    *(lazy(n, "Cache.reserve(self, seq, count)", "raise CacheFullError") for n in NAMES[1:5]),
+    *(lazy(n, "Pool.allocate(self, count)", "raise CacheFullError") for n in NAMES[5:]),
+    lazy("pages", "Pool.allocate(self, count)", "return [0] * count"),
+    lazy("forking", "Cache.fork(self, seq, new)", "raise CacheFullError"),
+    lazy("forking", "Cache.reserve(self, seq, count)", COPY_ALL),
+    lazy("hashes", "Cache.reserve(self, seq, count)", COPY_ALL),
+    lazy("hashes", "Cache.reuse(self, *_)", "return 0"),
+    lazy("eviction", "Cache.reuse(self, *_)", "return 0"),
+    lazy("eviction", "Pool.allocate(self, count)", FLUSH),
+    lazy("eviction", "Pool.allocate(self, count)", NEWEST_FIRST),
+    lazy("eviction", "Scheduler.admit(self)", "self.running or base.admit(self)"),
+    lazy("windows", "WindowCache.first_needed(self, length)", "return 0"),
+    lazy("windows", "WindowCache.reuse(self, *given)", "return Cache.reuse(self, *given)"),
+    lazy("state", "HybridCache.reuse(self, *_)", "return 0"),
+    lazy("in-flight", "Scheduler.schedule(s)", "return [] if s.in_flight else base.schedule(s)"),
+    lazy("in-flight", "Scheduler.cancel(self, seq)", "pass"),
+]
+
+
+@pytest.mark.parametrize(("name", "source"), LAZY)
+def test_a_lazy_answer_fails(name, source):
+    result = last_mark(name, source, examples=2)
+    assert result.rule
+    if result.rule == "crash":  # and not by a slip in this test
+        assert re.search("fork raised CacheFull|in the same cell|client has gone", result.problem)
+
+
+OTHERS = """
+from tests.exercises import other_answers
+Cache = other_answers.{}
+WindowCache = lambda pages, size, window: Cache(pages, size, window=window)
+HybridCache = lambda pages, size, slots: Cache(pages, size, slots=slots)
+"""
+
+
+@pytest.mark.parametrize("examples", [2, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("name", "design"),
+    [*((n, "OnSpec") for n in NAMES[1:7]), *((n, "OnTree") for n in [*NAMES[1:5], NAMES[7]])],
+)
+def test_a_right_answer_of_another_design_passes(name, design, examples):
+    result = last_mark(name, EXERCISES[name].solution() + OTHERS.format(design), examples)
+    assert not result.rule, f"{result.goal}\n{result.picture}\n{result.problem}"
+
+
+def test_a_fault_that_no_drill_shows_is_found_shrunk_and_drawn():
+    result = last_mark(
+        "pages",
+        edited("pages", "(start + count - 1) // self.page_size", "(start + count - 1) // 4"),
+    )
+    assert "random runs" in result.goal
+    assert "needs a cell for its token" in result.problem
+    assert result.picture.count("reserve(") == 1
+
+
+RESERVE = "        table, start = self.table(seq), self.length(seq)\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("if True print(1)", r'File "mine.py", line \d+\n.*\n.*\^.*\nSyntaxError'),
+        ("table = {}[7]", r"reserve raised KeyError: 7\n.*line \d+, in reserve\n +table = {}\[7\]"),
+        ("while True: pass", r"reserve did not return.*\n.*\n +while True: pass"),
+        ("for x in (xs := [0]): xs.append(x)", "reserve did not return"),
+        ("[0 for _ in iter(int, 1) if False]", "reserve did not return"),
+        ("while True:\n         try: 1 / 0\n         except: pass", "reserve did not return"),
+        ("self.reserve(seq, count)", "reserve raised RecursionError"),
+        ("raise SystemExit(3)", "reserve raised SystemExit: 3"),
+        ("return None", r"reserve must return a list of \(from, to\) pages, or \[\]; not None"),
+        ("self.table(seq)[0] = 8; return []", "A page in A's table must be .* from 0 to 7, not 8"),
+        ("self.table(seq)[0] = [0]; return []", r"must be a whole number .* not \[0\]"),
+    ],
+)
+def test_a_slip_is_put_into_words(line, said, monkeypatch):
+    if "did not return" in said:
+        monkeypatch.setattr(program, "PATIENCE", 0.2)
+    result = last_mark("pages", edited("pages", RESERVE, f"        {line}\n{RESERVE}"))
+    assert re.search(said, result.problem)
+
+
+@pytest.mark.parametrize(
+    ("source", "said"),
+    [
+        ("", "mine.py needs a class named Cache"),
+        ("import no_such_module", "Loading the file raised ModuleNotFoundError"),
+        ("class Cache: pass", "Cache raised TypeError"),
+        ("class Cache:\n def __init__(self, *_): pass", "Cache needs a method begin"),
+    ],
+)
+def test_a_file_that_is_no_answer_is_told_so(source, said):
+    assert said in last_mark("pages", source).problem
+
+
+def test_what_a_learner_prints_is_shown_beside_its_call(capsys):
+    source = edited("pages", RESERVE, f"        print('count is', count); return []\n{RESERVE}")
+    assert "reserve('A', 3) -> []\nprinted: count is 3" in last_mark("pages", source).picture
+    assert capsys.readouterr().out == ""
