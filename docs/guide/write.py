@@ -37,7 +37,7 @@ def lesson(topic, made):
             yield f"```text\n{passage.printed}\n```"
         if passage.picture:
             made[name := f"pictures/{topic}-{number}.svg"] = passage.picture.svg()
-            yield f"![What it draws]({name})"
+            yield f"![{lessons.title(topic)}, picture {number}]({name})"
 
 
 if __name__ == "__main__":

@@ -162,6 +162,8 @@ class PagedEngine(_Logged, Adapter):
         self._run_other_layers(feed)
         self._call(books.cache, "commit", seq, list(feed.tokens))
         self._lengths[feed.seq] += count
+        for other in list(self.board.tables) if self.shown else ():  # a fault may have changed it
+            books.table(other)
 
     def fork(self, seq: int, new: int) -> None:
         self._call(self._books.cache, "fork", letter(seq), letter(new))
@@ -234,6 +236,7 @@ class SerialEngine(_Logged, SchedulerAdapter):
         self._numbers: dict[str, int] = {}  # the oracle's, by name
         self._left: dict[str, int] = {}  # tokens to come
         self._cancelled: set[str] = set()
+        self._released: set[str] = set()  # since `schedule` was last called
         self._passes: dict[str, tuple[list[Any], Task]] = {}  # by stream
 
     def submit(self, request: int, prompt: list[int], max_tokens: int) -> None:
@@ -255,6 +258,7 @@ class SerialEngine(_Logged, SchedulerAdapter):
         self._note_printed()
 
     def _launch(self, stream: str) -> None:
+        self._released.clear()
         batch = self.program.call(self._scheduler, "schedule")
         if not isinstance(batch, list):
             raise Mistake(f"schedule must return a list of chunks, not {batch!r}.")
@@ -262,11 +266,7 @@ class SerialEngine(_Logged, SchedulerAdapter):
             return
         chunks, copies, places = [], [], []
         for each in batch:
-            if getattr(each, "seq", None) not in self._numbers or not each.tokens:
-                raise Mistake(f"A chunk needs a request and some tokens, unlike {each!r}.")
-            if each.seq in self._cancelled:
-                raise Mistake(f"schedule gave a chunk for {each.seq}, whose client has gone.")
-            cells = self._books.cells(each.seq, 0, each.start + len(each.tokens))
+            cells = self._cells(each)
             chunks.append(Chunk(self._numbers[each.seq], each.start, list(each.tokens), {0: cells}))
             copies += self._books.copies(each.copies)
             pages = dict.fromkeys(cell // self.board.page_size for cell in cells[each.start :])
@@ -286,6 +286,21 @@ class SerialEngine(_Logged, SchedulerAdapter):
             return [sample.tokens[0] for sample in self.oracle.forward(chunks)]
 
         self._passes[stream] = batch, self.oracle.launch(run, stream)
+
+    def _cells(self, chunk: Any) -> list[int]:
+        """Those that a chunk reads, ending with those that it writes."""
+        if getattr(chunk, "seq", None) not in self._numbers or not chunk.tokens:
+            raise Mistake(f"A chunk needs a request and some tokens, unlike {chunk!r}.")
+        if chunk.seq in self._cancelled:
+            raise Mistake(f"schedule gave a chunk for {chunk.seq}, whose client has gone.")
+        try:
+            return self._books.cells(chunk.seq, 0, chunk.start + len(chunk.tokens))
+        except Mistake:
+            if chunk.seq in self._released:
+                raise Mistake(
+                    f"schedule gave a chunk for {chunk.seq}, and also preempted it."
+                ) from None
+            raise
 
     def _collect(self) -> None:
         for stream, (batch, task) in list(self._passes.items()):
@@ -308,6 +323,7 @@ class SerialEngine(_Logged, SchedulerAdapter):
         def noted(seq: str) -> Any:
             self.board.calls.append(f"  cache.release({seq!r})")
             self.board.tables.pop(seq, None)
+            self._released.add(seq)
             return type(cache).release(cache, seq)
 
         with contextlib.suppress(AttributeError):  # a class with __slots__ gets a poorer picture

@@ -18,6 +18,8 @@ _MOST_CALLS = 30
 _MOST_DRAWINGS = 2
 _RULES = RULES | {  # without what only a full cache can do
     "rows": "a sequence's rows are those that a run with no cache would compute",
+    "attention": "a query mixes the values of its own token and all earlier ones, by the weights "
+    "softmax(keys @ query / sqrt(dim))",
     "hit": "a hit covers only tokens that were committed after the same tokens, with the same "
     "salt and LoRA adapter, and never the prompt's last",
 }
@@ -168,7 +170,7 @@ class Run:
         """The oracle sees only wrong numbers. The board knows whose they are."""
         board = self.board
         if what == "attention":
-            return f"The attention of {seq}'s token {index} is wrong. It sees tokens 0 to {index}."
+            return f"attend gave a wrong result for {seq}'s token {index}, counting from 0."
         if what == "state":
             slot = board.slots.get(seq)
             label = "nothing" if slot is None else board.states.get(slot, "nothing")

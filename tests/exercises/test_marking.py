@@ -132,6 +132,25 @@ def test_a_lazy_answer_fails(name, source):
         assert re.search("fork raised CacheFull|in the same cell|client has gone", result.problem)
 
 
+@pytest.mark.parametrize(
+    ("name", "right", "wrong", "said"),
+    [
+        ("attention", " / self.dim**0.5", "", "wrong result for A's token 1"),
+        ("pages", "(start + count - 1)", "(start + count)", "refused"),
+        ("forking", "dict(old.table)", "old.table", "B reads the wrong row"),
+        ("forking", "(table[number], page)", "(page, table[number])", "reads the wrong row"),
+        ("forking", "self.pool.refs[table[first]] > 1", "True", "refused"),
+        ("hashes", "digest(name, ", "digest(sequence.salt, sequence.lora, ", "reused too much"),
+        ("eviction", "del self.by_name[self.names.pop(evicted)]", "pass", "reads the wrong row"),
+        ("eviction", "self.running[-1]", "self.running[0]", "and also preempted it"),
+        ("windows", "length + 1 - self.window", "length + 2 - self.window", "needs a cell"),
+        ("state", "self.page_size == 0:", "self.page_size < self.length(seq):", "needs the state"),
+    ],
+)
+def test_a_common_mistake_is_explained(name, right, wrong, said):
+    assert said in last_mark(name, edited(name, right, wrong), examples=8).problem
+
+
 OTHERS = """
 from tests.exercises import other_answers
 Cache = other_answers.{}

@@ -28,7 +28,10 @@ class Cache:
         # end
 
     def attend(self, seq: str, q: Rows) -> Rows:
-        """The attention of the last `len(q)` tokens, whose keys and values are already kept."""
+        """The attention of the last `len(q)` tokens, whose keys and values are already kept.
+
+        Two heads of queries share these rows, as in most models, so each pass calls this twice.
+        """
         # step 1: A query's weights are softmax(keys @ query / sqrt(dim)), over its own token and
         # all before it. Its result is weights @ values. A prefill brings several queries, and
         # none may see a later token. Return one row for each query.
