@@ -167,7 +167,9 @@ class Cache:
 
         A prefix is reused only under the same `salt`, `adapter`, `positions`, `media`, which are
         (start, stop, digest) triples, and `bidirectional` (start, stop) spans. The tokens of such
-        a span see each other, and no step, hit or truncation ends inside one.
+        a span see each other, and no step, hit or truncation ends inside one. A checkpoint that is
+        asked for there goes to the span's start, and a prompt that ends in a span computes all of
+        that span again when it is resent.
 
         `checkpoint_at` names lengths where later prompts will part from this one. `reuse_at_most`
         limits the hit, as for prompt logprobs. `begin` never runs out of room.
@@ -211,7 +213,10 @@ class Cache:
         bidirectional: Iterable[tuple[int, int]] = (),
         reuse_at_most: int | None = None,
     ) -> bool:
-        """Whether the whole prompt, in chunks, has room beside what live sequences hold now."""
+        """Whether the whole prompt, in chunks, has room beside what live sequences hold now.
+
+        The answer holds however the prompt is cut into chunks of up to `max_batch` tokens.
+        """
         checked = _checked_prompt(
             prompt, salt, adapter, media, positions, bidirectional, reuse_at_most
         )
@@ -230,7 +235,11 @@ class Cache:
         return self._gate.create_handle(self._new_step, self._books.open_step, checked)
 
     def fits(self, batch: Mapping[Sequence, int]) -> bool:
-        """Whether there is room for a step that adds that many tokens to each sequence."""
+        """Whether there is room for a step that adds that many tokens to each sequence.
+
+        A step that would end inside a bidirectional span does not fit. What `step` would refuse
+        for any other reason, such as a step that is still open, raises here too.
+        """
         if not (counts := self._by_state("fits", batch, "count", _checked_count)):
             raise InvalidInputError("fits needs a mapping with at least one sequence")
         return self._gate.change(self._books.fits, counts)
@@ -304,6 +313,8 @@ class Cache:
         """The cache as it is now: text when printed, and SVG in a notebook.
 
         `parts` are some of "cells", "sequences", "checkpoints", "tree" and "mask"; all by default.
+        Sequences are lettered in the order they began, as their `repr` says. In the tree, "marked"
+        is where a salt, an adapter, media or positions set a branch apart.
         """
         from kvcache.pictures.parts import draw
 

@@ -17,7 +17,10 @@ from kvcache.models.hub import ModelFiles
 
 
 def load(source: str | os.PathLike[str]) -> tuple[Model, Tokenizer]:
-    """A Llama, SmolLM2, Mistral, Qwen2 or Qwen3 model in float32, and its tokenizer."""
+    """A Llama, SmolLM2, Mistral, Qwen2 or Qwen3 model in float32, and its tokenizer.
+
+    The weights must be safetensors, and the RoPE default, linear or llama3.
+    """
     return _load(source, lambda data: None)
 
 
