@@ -64,7 +64,11 @@ class Cache:
         tensors: "external" if your engine keeps the keys, values and states, and asks each step
             where they go. False for bookkeeping only, in which nobody keeps any.
         page_size: with external tensors, the cells in a page. Reuse is still to the token.
-        transfer: with external tensors, reads and writes their rows for files and a store.
+        transfer: with external tensors, reads and writes their rows for files and a store. It is
+            called only from `begin`, `release`, `save`, `load`, `flush` and `close`, and reads
+            only what is committed. It gets int64 cells and read-only arrays, and may return views
+            or CPU tensors, which are copied. If it raises or returns a wrong shape or dtype,
+            `save` and `load` raise `InvalidInputError`, and a store takes a miss.
         threads: for long attention; by default one a processor. The result is the same.
         model_id: a name for the weights that the rows come from. Saving and a store need one.
         store: a folder or a `redis://` URL that keeps released prefixes for any process.

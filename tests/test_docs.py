@@ -26,6 +26,11 @@ def test_an_example_prints_what_it_says(code, capsys, tmp_path, monkeypatch):
     assert capsys.readouterr().out.splitlines() == re.findall(r"^# (.*)", code, re.M)
 
 
+def test_each_recipe_gets_the_rows_that_it_says(capsys):
+    recipes = runpy.run_path(str(ROOT / "docs" / "recipes.py"), run_name="__main__")["RECIPES"]
+    assert capsys.readouterr().out.count(": ok") == len(recipes) > 0
+
+
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.M)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
