@@ -13,7 +13,6 @@ from benchmarks import (
     attach,
     attention,
     batches,
-    bookkeeping,
     codecs,
     conversations,
     crowds,
@@ -40,7 +39,7 @@ BENCHMARKS = {
         *(attention.decode, attention.fastest, attention.formats, batches.short, batches.shared),
         *(attention.turns, attention.threads, attention.prefill, codecs.bandwidth),
         *(codecs.quantise, codecs.dequantise, prefixes.prefixes),
-        *(bookkeeping.crowd, bookkeeping.index, bookkeeping.step, steps.batches, steps.tables),
+        *(steps.batches, steps.tables),
         *(crowds.growth, startup.startup, soak.soak, real_verdicts.real_verdicts),
         *(quality.quality, attach.attach, attach.cuts, store.store, store.document),
         store.transfer,
@@ -52,10 +51,10 @@ BENCHMARKS = {
             traces.traffic,
             traces.replay,
         ),
-        *(steps.events, routing.routing),
+        routing.routing,
         oracle.mutants,
         history.history,
-        *(verdicts.verdicts, verdicts.timed_verdicts, verdicts.busy_verdicts),
+        verdicts.verdicts,
     )
 }
 PACKAGES = ("numpy", "numba", "llama-cpp-python", "torch", "transformers", "vllm")

@@ -15,7 +15,7 @@ from kvcache._util.memory import describe
 from kvcache.cli.generate import DEFAULT_MODEL
 
 LONG, SHORT = 4096, 128
-FORMATS = ("f16", "q8_0", "f32")
+PAIRS = 30
 
 
 class Clock:
@@ -64,18 +64,17 @@ def attach():
     table = Table(
         "transformers",
         "SmolLM2-135M-Instruct in float32 through `generate`, on all cores, beside stock SDPA with "
-        "`DynamicCache`. Decoding is timed in 60 pairs of turns of 3 tokens, and its ratio is the "
-        "median pair's. A first token's time is the median of 3 runs. "
-        "Stock recomputes a resent prompt, and `attach` hashes all the weights for it. "
-        "Memory is the fall in the process's resident size when "
-        "the cache is freed, after 4,096 tokens.",
+        f"`DynamicCache`. A token's time is from {PAIRS} pairs of short turns, and a first token's "
+        "from 3 runs. Stock recomputes a resent prompt, and `attach` hashes all the weights for "
+        "it. Memory is the fall in the resident size when the cache is freed.",
         ["work", "format", "stock", "attached", "ratio"],
     )
-    for name in FORMATS:
+    for name in "f16", "q8_0":
         with kv.hf.attach(ours, k=name, v=name) as cache:
             for model in stock, ours:
                 generate(model, prompt(600), 3)  # compiles, and touches the weights
-            _first_tokens(table, name, stock, ours, cache)
+            if name == "f16":
+                _first_tokens(table, name, stock, ours, cache)
             for length in LONG, SHORT:
                 _decode(table, name, stock, ours, prompt(length))
     _memory(table, stock, ours)
@@ -98,7 +97,7 @@ def _first_tokens(table, name, stock, ours, cache):
 
 def _decode(table, name, stock, ours, ids):
     filled, theirs, own = generate(stock, ids[:, :-1], 1)[2].cache, [], []
-    for _ in range(60):  # short turns, since a shared machine's speed drifts within seconds
+    for _ in range(PAIRS):  # short turns, since a shared machine's speed drifts within seconds
         theirs.append(statistics.median(generate(stock, ids, 4, cache=copy.deepcopy(filled))[1]))
         own.append(statistics.median(generate(ours, ids, 4)[1]))
     slower = statistics.median(np.divide(own, theirs))
@@ -121,18 +120,17 @@ def _memory(table, stock, ours):
     del cache
     own -= resident()
     ratio = times(own / theirs)
-    table.add("resident memory", "q8_0", describe(theirs), describe(own), ratio)
+    table.add("memory after 4,096", "q8_0", describe(theirs), describe(own), ratio)
 
 
 def cuts():
     torch, transformers = peer("torch"), peer("transformers")
     table = Table(
         "What checkpoints cost a prompt",
-        "The first token of a cold chat of 2,000 tokens through `attach`, on all cores. The models "
-        "have random weights, and 8 layers of the shapes of Qwen3.5-0.8B and Gemma 3 1B. The time "
-        "is set beside a cache with `checkpoints=0`, which cuts a prompt only at `max_batch` and "
-        "before its last token, in the median of 15 pairs of runs.",
-        ["model", "boundaries", "passes", "with no checkpoints", "time", "ratio"],
+        "The first token of a cold chat of 2,000 tokens and five messages through `attach`, on "
+        "all cores, over that with `checkpoints=0`, in 7 pairs of runs. The models have random "
+        "weights, and 8 layers of the shapes of Qwen3.5-0.8B and Gemma 3 1B.",
+        ["model", "passes", "with no checkpoints", "time", "ratio"],
     )
     common = {"num_hidden_layers": 8, "vocab_size": 49_152, "head_dim": 256, "eos_token_id": 2}
     sizes = "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads"
@@ -147,20 +145,16 @@ def cuts():
         twin, ids = copy.deepcopy(model), prompt(2000)
         ids[0, [300, 900, 1400, 1800, 1994]] = 2  # the ends of five messages
         with kv.hf.attach(model) as cache, kv.hf.attach(twin, checkpoints=0) as bare:
-            for boundaries, options in (("none", {"checkpoint_at": []}), ("found", {})):
-                pairs = [
-                    (_cold(model, cache, ids, options), _cold(twin, bare, ids, {}))
-                    for _ in range(16)
-                ][1:]
-                (_, passes), (_, fewest) = pairs[0]
-                seconds = statistics.median(ours for (ours, _), _ in pairs)
-                ratio = statistics.median(ours / plain for (ours, _), (plain, _) in pairs)
-                table.add(name, boundaries, passes, fewest, duration(seconds), times(ratio))
+            pairs = [(_cold(model, cache, ids), _cold(twin, bare, ids)) for _ in range(8)][1:]
+        (_, passes), (_, fewest) = pairs[0]
+        seconds = statistics.median(ours for (ours, _), _ in pairs)
+        ratio = statistics.median(ours / plain for (ours, _), (plain, _) in pairs)
+        table.add(name, passes, fewest, duration(seconds), times(ratio))
     return table
 
 
-def _cold(model, cache, ids, options):
+def _cold(model, cache, ids):
     """The time to the first token, and the passes through the model."""
     cache.clear()
     with unittest.mock.patch.object(cache, "step", wraps=cache.step) as step:
-        return generate(model, ids, 1, **options)[0], step.call_count
+        return generate(model, ids, 1)[0], step.call_count

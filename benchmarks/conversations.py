@@ -41,8 +41,9 @@ def conversations() -> Table:
         f"full attention reuses. kvcache has its default settings and a capacity of {CAPACITY:,}, "
         "and vLLM's `KVCacheManager` has the same bytes. The hybrid model has three recurrent "
         "layers for each full one, with states as large as 544 rows, and the window model five "
-        "windows of 1,024. vLLM is shown with its default retention, and keeping every block.",
-        ["traffic", *(f"{m}: {c}" for m in MODELS for c in ("kvcache", "vLLM", "every block"))],
+        "windows of 1,024. vLLM's two figures are with its default retention, and keeping every "
+        "block.",
+        ["traffic", *(f"{m}: {c}" for m in MODELS for c in ("kvcache", "vLLM"))],
     )
     for name, mix in traffic.KINDS.items():
         totals, possible = [0] * 6, 0
@@ -55,5 +56,6 @@ def conversations() -> Table:
                 pool = cache.stats().pools[1]
                 reused += [_theirs(model, pool, requests, retention) for retention in (0, None)]
             totals = [total + more for total, more in zip(totals, reused, strict=True)]
-        table.add(name, *(f"{total / possible:.1%}" for total in totals))
+        shares = [f"{total / possible:.1%}" for total in totals]
+        table.add(name, shares[0], ", ".join(shares[1:3]), shares[3], ", ".join(shares[4:]))
     return table

@@ -2,10 +2,9 @@
 
 import itertools
 import random
-import statistics
 
 import kvcache as kv
-from benchmarks.harness import Table, duration, peer, samples_in_turns, times
+from benchmarks.harness import Table, duration, in_turns, peer, times
 
 LENGTH, CAPACITY, BLOCK = 10_000, 200_000, 16
 FULL = kv.Attention(1, 8)
@@ -90,7 +89,7 @@ def prefixes() -> Table:
         "200,000, beside vLLM's `KVCacheManager` with SHA-256. kvcache hashes only as far as a "
         "place where cached prompts part, so the third row is the one in which it hashes "
         "nearly all.",
-        ["prompt", "kvcache", "vLLM", "as fast", "by the best times"],
+        ["prompt", "kvcache", "as fast as vLLM"],
     )
     tokens = random.Random(0).choices(range(100_000), k=LENGTH)
     for name, changed, hit in (
@@ -112,7 +111,6 @@ def prefixes() -> Table:
             request()
             assert request() // BLOCK * BLOCK == hit
             calls.append(request)
-        samples = samples_in_turns(*calls, seconds=2, least=20)
-        (ours, theirs), best = map(statistics.median, samples), min(samples[1]) / min(samples[0])
-        table.add(name, duration(ours), duration(theirs), times(theirs / ours), times(best))
+        ours, theirs = in_turns(*calls, seconds=2, least=20)
+        table.add(name, duration(ours), times(theirs / ours))
     return table

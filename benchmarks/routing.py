@@ -4,7 +4,7 @@ import gzip
 import json
 
 import kvcache as kv
-from benchmarks.harness import Table, times
+from benchmarks.harness import Table
 from benchmarks.traces import mooncake
 from tests.mirror import Mirror
 
@@ -18,14 +18,14 @@ def routing(sizes=(500, 2000, 8000)) -> Table:
         f"The share of prompt tokens reused when the [Mooncake trace](#eviction) is spread over "
         f"{REPLICAS} caches with LRU. The router mirrors each from its events, and picks the "
         f"longest match among those that are at most {MOST_AHEAD} requests ahead of the idlest.",
-        [f"blocks of {BLOCK} in each", "by events", "round-robin", "ratio"],
+        [f"blocks of {BLOCK} in each", "by events", "round-robin"],
     )
     path = mooncake()
     with (gzip.open if path.endswith(".gz") else open)(path, "rt") as lines:
         requests = [json.loads(line) for line in lines]
     for size in sizes:
         routed, in_turn = (_hit_rate(requests, size, by_events) for by_events in (True, False))
-        table.add(size, f"{routed:.1%}", f"{in_turn:.1%}", times(routed / in_turn))
+        table.add(size, f"{routed:.1%}", f"{in_turn:.1%}")
     return table
 
 

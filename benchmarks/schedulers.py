@@ -14,11 +14,10 @@ def schedulers() -> Table:
         "three rows are 16 chats of 4 turns that share 70 tokens, and the others have one turn. "
         "Scheduling is asynchronous but in the first row. A pass has up to 8 requests and 128 "
         "tokens; in the burst, all 16 prompts fit in one. Every answer equals a cold run's.",
-        ["traffic", "kvcache", "vLLM", "ratio", "kvcache's passes", "vLLM's passes"],
+        ["traffic", "kvcache", "over vLLM's", "passes, over vLLM's"],
     )
     for name in COMPARISONS:
         ours, theirs = compare(name)
-        computed = ours["computed"], theirs["computed"]
-        ratio = times(computed[0] / computed[1])
-        table.add(name, *computed, ratio, ours["passes"], theirs["passes"])
+        ratios = (times(ours[count] / theirs[count]) for count in ("computed", "passes"))
+        table.add(name, ours["computed"], *ratios)
     return table

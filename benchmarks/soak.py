@@ -8,21 +8,22 @@ import numpy as np
 import kvcache as kv
 from benchmarks.harness import Table, peer
 
-REQUESTS = 100_000
+REQUESTS, MOST_LIVE = 100_000, 6
 ROPE = kv.Rope()
 ATTENTION = [kv.Attention(1, 32, rope=ROPE), kv.Attention(1, 32, window=16, rope=ROPE)]
+HYBRID = [*ATTENTION, kv.Recurrent({"state": (8, 8)})]
 
 
 class Server:
     """New chats, next turns, resends, forks, drafts, edits and aborts, a few at a time."""
 
-    def __init__(self, layers) -> None:
+    def __init__(self) -> None:
         self.cache = kv.Cache(
-            layers,
+            HYBRID,
             512,
             k="q8_0",
-            sequences=3,
-            checkpoints=4,
+            sequences=MOST_LIVE + 2,  # and a new request, and its fork
+            checkpoints=MOST_LIVE + 2,
             checkpoint_interval=32,
             max_batch=48,
             rewind=4,
@@ -50,7 +51,7 @@ class Server:
             self.refusals += 1
             self.live.pop().release(keep=False)
         self.recent.append(seq.tokens.tolist())
-        while len(self.live) > choose.randrange(2, 7):
+        while len(self.live) > choose.randint(2, MOST_LIVE):
             self.live.popleft().release()
 
     def _meddle(self, seq) -> None:
@@ -80,32 +81,21 @@ def soak() -> Table:
     psutil = peer("psutil")
     table = Table(
         "Soak",
-        f"{REQUESTS:,} requests through a cache of 512 cells, with tensors: new chats, next turns, "
-        "resends, forks, drafts, edits and aborts. `check()` runs every 1,000 requests and at the "
-        "end. Memory is the process's resident size.",
-        [
-            "layers",
-            "refused",
-            "tokens reused",
-            "tokens evicted",
-            "cells in use at the end",
-            "memory after 10,000",
-            "growth from then on",
-        ],
+        f"{REQUESTS:,} requests on full, window and recurrent layers in 512 cells: new chats, next "
+        "turns, resends, forks, drafts, edits and aborts, with a `check()` after every 1,000. Some "
+        "ask for more room than there is, or for an edit or a rewind that a state cannot follow. "
+        "Memory is the resident size.",
+        ["refused", "tokens reused", "cells in use at the end", "growth after the first 10,000"],
     )
-    hybrid = [*ATTENTION, kv.Recurrent({"state": (8, 8)})]
-    for name, layers in (("full, window", ATTENTION), ("full, window, recurrent", hybrid)):
-        server, resident = Server(layers), []
-        for _ in range(REQUESTS // 1000):
-            for _ in range(1000):
-                server.request()
-            server.cache.check()
-            resident.append(psutil.Process().memory_info().rss / 2**20)
-        for seq in server.live:
-            seq.release()
+    server, resident = Server(), []
+    for _ in range(REQUESTS // 1000):
+        for _ in range(1000):
+            server.request()
         server.cache.check()
-        stats = server.cache.stats()
-        used = sum(pool.used for pool in stats.pools)
-        memory = f"{resident[9]:.1f} MiB", f"{resident[-1] - resident[9]:+.2f} MiB"
-        table.add(name, server.refusals, stats.reused_tokens, stats.evictions, used, *memory)
+        resident.append(psutil.Process().memory_info().rss / 2**20)
+    for seq in server.live:
+        seq.release()
+    server.cache.check()
+    stats, growth = server.cache.stats(), f"{resident[-1] - resident[9]:+.2f} MiB"
+    table.add(server.refusals, stats.reused_tokens, sum(pool.used for pool in stats.pools), growth)
     return table

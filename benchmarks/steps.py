@@ -17,11 +17,11 @@ def _prompts(count, length, first=0):
     return [[number, *range(length - 1)] for number in range(first, first + count)]
 
 
-def _decode(cache, live, table=False, commit=True):
+def _decode(cache, live, table=False):
     step = cache.step({seq: [7] for seq in live})
     if table:
         step.table(0)
-    step.commit() if commit else step.abort()
+    step.commit()
 
 
 def _reserve_and_commit(cache, live, has_state):
@@ -81,13 +81,6 @@ def _paged_decode(layers, capacity, old, prompts, events=False):
     return decode
 
 
-def _stepped_decode(capacity, old, prompts):
-    cache = kv.Cache([FULL], capacity, sequences=len(prompts), tensors=False)
-    for prompt in old:
-        _prefilled(cache, [prompt])[0].release()
-    return functools.partial(_decode, cache, _prefilled(cache, prompts))
-
-
 def _vllm_decode(capacity, old, prompts):
     vllm = Vllm(capacity)
     for prompt in old:
@@ -102,62 +95,42 @@ def _work(count, pool):
     return capacity, old, _prompts(count, 1024)
 
 
-def batches(counts=(1, 16, 64, 256)) -> Table:
+def batches(counts=(1, 16, 256)) -> Table:
     table = Table(
-        "A decode step's bookkeeping for a batch",
-        "One new token for each sequence of 1,024, by `reserve` and `commit`, with pages of 16 and "
-        "prefix caching on, beside vLLM's `KVCacheManager` with its hashing. Neither builds a "
-        "table. In a full pool every new page comes from evicting an old prompt. vLLM offers each "
-        "block for reuse when it fills, and kvcache an answer's tokens when a prompt is next "
-        f"looked up, which is timed here, after every {STEPS} steps. "
-        "The hybrid model has a recurrent layer too, whose "
-        "state is updated in place. The last column is a `step` with `tensors=False` and no pages.",
-        ["batch", "pool", "kvcache", "vLLM", "as fast", "hybrid", "by `step`"],
+        "A decode step's bookkeeping",
+        "One new token for each sequence of 1,024, by `reserve` and `commit` with pages of 16, "
+        "beside vLLM's `KVCacheManager` with its hashing. Neither builds a table. In a full pool "
+        "every new page comes from evicting an old prompt. kvcache offers an answer's tokens for "
+        f"reuse when a prompt is next looked up, which is timed here after every {STEPS} steps. "
+        "The last two columns are the time over kvcache's own: with a recurrent layer too, and "
+        "with a `take_events` after every step.",
+        ["batch", "pool", "kvcache", "as fast as vLLM", "hybrid", "events"],
     )
     for count, pool in itertools.product(counts, ("empty", "full")):
         work = _work(count, pool)
-        ours, theirs, *others = _mean_steps(
-            _paged_decode([FULL], *work),
-            _vllm_decode(*work),
-            _paged_decode([FULL, STATE], *work),
-            _stepped_decode(*work),
+        ours, theirs, hybrid = _mean_steps(
+            _paged_decode([FULL], *work), _vllm_decode(*work), _paged_decode([FULL, STATE], *work)
         )
-        beside_vllm = duration(theirs), times(theirs / ours)
-        table.add(count, pool, duration(ours), *beside_vllm, *map(duration, others))
-    return table
-
-
-def events(counts=(1, 16, 64, 256)) -> Table:
-    table = Table(
-        "A decode step with events",
-        "The same step by `reserve` and `commit`, with `events=True` and a `take_events` after "
-        "every step.",
-        ["batch", "pool", "with events", "without", "ratio"],
-    )
-    for count, pool in itertools.product(counts, ("empty", "full")):
-        work = [FULL], *_work(count, pool)
-        on, off = _mean_steps(_paged_decode(*work, events=True), _paged_decode(*work))
-        table.add(count, pool, duration(on), duration(off), times(on / off))
+        on, off = _mean_steps(*(_paged_decode([FULL], *work, events=e) for e in (True, False)))
+        ratios = theirs / ours, hybrid / ours, on / off
+        table.add(count, pool, duration(ours), *map(times, ratios))
     return table
 
 
 def tables() -> Table:
     table = Table(
         "A step with its table",
-        'A decode step of sequences of 4,096 tokens, with `tensors="external"` and pages of 16. '
-        "Such a step cannot commit without its table, so it is set beside the same step aborted, "
-        "and beside one that commits with `tensors=False`.",
-        ["batch", "with its table", "aborted without", "ratio", "`tensors=False`", "ratio"],
+        'A decode `step` of sequences of 4,096 tokens, with `tensors="external"` and pages of 16, '
+        "beside one with `tensors=False`, which builds no table.",
+        ["batch", "time", "ratio"],
     )
     for count in (16, 256):
         paged = kv.Cache([FULL], 5000 * count, tensors="external", page_size=16)
         plain = kv.Cache([FULL], 5000 * count, tensors=False)
         live = _prefilled(paged, _prompts(count, 4096), table=True)
-        with_table, *others = _mean_steps(
+        with_table, without = _mean_steps(
             functools.partial(_decode, paged, live, table=True),
-            functools.partial(_decode, paged, live, commit=False),
             functools.partial(_decode, plain, _prefilled(plain, _prompts(count, 4096))),
         )
-        cells = ((duration(other), times(with_table / other)) for other in others)
-        table.add(count, duration(with_table), *itertools.chain(*cells))
+        table.add(count, duration(with_table), times(with_table / without))
     return table

@@ -19,8 +19,6 @@ import numpy as np
 import kvcache as kv
 from benchmarks import attach
 from benchmarks.harness import MissingPeer, Table, duration, peer, times
-from kvcache import engine
-from kvcache.cli.generate import DEFAULT_MODEL
 
 TORCH_ENGINE = Path(__file__).parent.parent / "docs" / "torch_engine.py"
 FULL, WINDOW = kv.Attention(2, 64), kv.Attention(2, 64, window=512)
@@ -35,45 +33,40 @@ def store():
     peer("transformers")
     table = Table(
         "A store",
-        "The first token of a 4,096-token prompt on SmolLM2-135M-Instruct with an f16 cache. "
-        "Each run is a new process, timed from the request, once the model is loaded and has "
-        "answered another short prompt. One run computes and stores the prompt, and the figure "
-        "beside it is the median of 3 that find it. The folder is in the system's page cache, and "
-        "Redis is on loopback. The logits of 8 tokens are compared.",
-        ["engine", "store", "computed", "stored", "sooner", "same bits"],
+        "The first token of a 4,096-token prompt on SmolLM2-135M-Instruct through `attach`, each "
+        "time in a new process that has answered one short prompt. One run computes and stores "
+        "the prompt, and 3 find it. The folder is in the system's page cache, and Redis is on "
+        "loopback. The logits of 8 tokens are compared.",
+        ["store", "computed", "stored", "sooner", "same bits"],
     )
-    for runner in "kvcache.engine", "transformers":
-        with tempfile.TemporaryDirectory() as folder, _redis_server() as server:
-            for name, place in ("folder", folder), ("Redis", server.url):
-                command = [sys.executable, "-m", __name__, runner, place]
-                cold, *warm = (json.loads(subprocess.check_output(command)) for _ in range(4))
-                seconds = statistics.median(run["seconds"] for run in warm)
-                same = all(run["logits"] == cold["logits"] for run in warm)
-                both = duration(cold["seconds"]), duration(seconds)
-                ratio = times(cold["seconds"] / seconds)
-                table.add(runner, name, *both, ratio, "yes" if same else "**no**")
+    with tempfile.TemporaryDirectory() as folder, _redis_server() as server:
+        for name, place in ("folder", folder), ("Redis", server.url):
+            command = [sys.executable, "-m", __name__, place]
+            cold, *warm = (json.loads(subprocess.check_output(command)) for _ in range(4))
+            seconds = statistics.median(run["seconds"] for run in warm)
+            same = all(run["logits"] == cold["logits"] for run in warm)
+            both = duration(cold["seconds"]), duration(seconds)
+            table.add(name, *both, times(cold["seconds"] / seconds), "yes" if same else "**no**")
     return table
 
 
-def document(lengths=(32_000, 128_000), requests=100, runs=3, clock=time.perf_counter):
+def document(length=32_000, requests=100, runs=7, clock=time.perf_counter):
     table = Table(
         "Requests on a stored document",
-        f"{requests} requests, each of a shared document and 32 tokens of its own, and then a "
-        "`flush`. The models have two layers, with 2 heads of 64 in f16 and a window of 512, and "
-        "nothing is computed, so this is the cache's cost alone. The document is in memory and in "
-        f"the store. Each figure is for one request, and is the median of {runs} runs.",
-        ["model", "document", "no store", "folder", "ratio", "Redis", "ratio"],
+        f"{requests} requests, each of a shared document of {length:,} tokens and 32 of its own, "
+        "and then a `flush`. The models have two layers, and nothing is computed, so this is the "
+        "cache's cost alone. The document is in memory and in the store. The time is for one "
+        f"request with no store, and the ratios are over that, in {runs} runs.",
+        ["model", "no store", "folder", "Redis"],
     )
-    for length in lengths:
-        for name, layers in MODELS.items():
-            samples = []
-            for _ in range(runs):
-                with tempfile.TemporaryDirectory() as folder, _redis_server() as server:
-                    places = None, folder, server.url
-                    samples.append([_requests(layers, length, requests, p, clock) for p in places])
-            bare, *stored = np.median(samples, axis=0)
-            cells = (cell for each in stored for cell in (duration(each), times(each / bare)))
-            table.add(name, f"{length:,}", duration(bare), *cells)
+    for name, layers in MODELS.items():
+        samples = []
+        for _ in range(runs):
+            with tempfile.TemporaryDirectory() as folder, _redis_server() as server:
+                places = None, folder, server.url
+                samples.append([_requests(layers, length, requests, p, clock) for p in places])
+        bare, *stored = np.median(samples, axis=0)
+        table.add(name, duration(bare), *(times(each / bare) for each in stored))
     return table
 
 
@@ -101,13 +94,11 @@ def _requests(layers, length, count, place, clock):
 def transfer(runs=7, clock=time.perf_counter):
     table = Table(
         "A store through a transfer",
-        "`begin` of a 4,096-token prompt from a folder, with the cache's own tensors and with "
-        "an engine's, in pages of 16. One engine keeps NumPy arrays, and the other is "
-        "`docs/torch_engine.py`'s, on the CPU. The layers are SmolLM2-135M's in f16, and then the "
-        "same with every second one a window of 512 or LFM2's convolution. The folder is in the "
-        "system's page cache, and the tensors have been written before. Each figure is the median "
-        f"of {runs} runs, taken in turns.",
-        ["model", "own tensors", "NumPy", "ratio", "PyTorch", "ratio"],
+        "`begin` of a 4,096-token prompt from a folder, with the cache's own tensors, and the time "
+        "over that with an engine's: NumPy arrays, or those of `docs/torch_engine.py` on the CPU. "
+        "The layers are SmolLM2-135M's, and then the same with every second one a window of 512 "
+        "or LFM2's convolution.",
+        ["model", "own tensors", "NumPy", "PyTorch"],
     )
     full, prompt = kv.Attention(3, 64), np.random.default_rng(0).integers(50_000, size=4096)
     others = full, kv.Attention(3, 64, window=512), kv.Recurrent({"conv": (576, 3)})
@@ -121,8 +112,7 @@ def transfer(runs=7, clock=time.perf_counter):
             caches[0].flush()
             samples = [[_begin(each, prompt, clock) for each in caches] for _ in range(runs + 2)]
         own, *engines = np.median(samples[2:], axis=0)
-        cells = (cell for each in engines for cell in (duration(each), times(each / own)))
-        table.add(name, duration(own), *cells)
+        table.add(name, duration(own), *(times(each / own) for each in engines))
     return table
 
 
@@ -193,7 +183,7 @@ def _redis_server():
     return Server()
 
 
-def _with_transformers(place):
+def _first_token(place):
     model = attach.smollm()
     with kv.hf.attach(model, store=place):
         attach.generate(model, attach.prompt(20), 2)
@@ -201,25 +191,7 @@ def _with_transformers(place):
     return seconds, [each.numpy() for each in out.logits]
 
 
-def _with_the_engine(place):
-    model, _ = engine.load(DEFAULT_MODEL)
-    with kv.Cache(model.layers, 8192, model_id=DEFAULT_MODEL, store=place) as cache:
-        with cache.begin(range(20)) as seq:
-            model.prefill(cache, seq)
-        prompt, started = (
-            [100 + index * 7919 % 40_000 for index in range(4096)],
-            time.perf_counter(),
-        )
-        with cache.begin(prompt) as seq:
-            logits = [model.prefill(cache, seq)]
-            seconds = time.perf_counter() - started
-            for _ in range(7):
-                logits.append(model.forward(cache, {seq: [logits[-1].argmax()]})[0])
-    return seconds, logits
-
-
 if __name__ == "__main__":
-    run = _with_transformers if sys.argv[1] == "transformers" else _with_the_engine
-    seconds, logits = run(sys.argv[2])
+    seconds, logits = _first_token(sys.argv[1])
     digest = hashlib.sha256(b"".join(each.tobytes() for each in logits)).hexdigest()
     print(json.dumps({"seconds": seconds, "logits": digest}))

@@ -39,16 +39,17 @@ def checkpoints():
     table = Table(
         "Checkpoints on a public trace",
         "The share of prompt tokens that a hybrid model reuses on the [Mooncake trace](#eviction), "
-        "with unlimited capacity, and the time of `kvcache replay` beside that with no `--model`.",
-        ["`--checkpoints`", "reused", "time", "beside no model"],
+        "with unlimited capacity. The time is one run of `kvcache replay`, over one with no "
+        "`--model`.",
+        ["`--checkpoints`", "reused", "time", "ratio"],
     )
     plain = [*REPLAY, mooncake(), "--json"]
     with tempfile.TemporaryDirectory() as folder:
         for count in (8, 64, 256, 1024):
             command = [*plain, _hybrid(folder), f"--checkpoints={count}"]
+            started = time.perf_counter()
             (run,) = json.loads(subprocess.check_output(command))["runs"]
-            rounds = [[_measured(each)[0] for each in (command, plain)] for _ in range(3)]
-            ours, without = map(statistics.median, zip(*rounds, strict=True))
+            ours, without = time.perf_counter() - started, _measured(plain)[0]
             table.add(count, f"{run['hit_rate']:.1%}", duration(ours), times(ours / without))
     return table
 
@@ -59,12 +60,11 @@ def eviction():
         "The share of prompt tokens reused on Moonshot AI's Mooncake conversation trace (FAST '25 "
         "release, Apache-2.0; 12,031 requests), by capacity in blocks of 512 tokens. Set "
         "`MOONCAKE_TRACE` to its path. An unlimited cache reuses 37.4%.",
-        ["blocks", "LRU", "adaptive", "offline optimum", "adaptive over LRU"],
+        ["blocks", "LRU", "adaptive", "offline optimum"],
     )
-    rates = _hit_rates(mooncake(), [1000 * 2**power for power in range(7)])
-    for blocks, (lru, adaptive, optimal) in rates.items():
-        ratio = times(adaptive / lru)
-        table.add(blocks, f"{lru:.1%}", f"{adaptive:.1%}", f"{optimal:.1%}", ratio)
+    rates = _hit_rates(mooncake(), [1000 * 4**power for power in range(4)])
+    for blocks, own in rates.items():
+        table.add(blocks, *(f"{rate:.1%}" for rate in own))
 
     def draw(axes):
         for policy, marker, own in zip(
@@ -80,20 +80,16 @@ def eviction():
 
 
 def traffic():
-    sizes = (300, 1000, 4000)
     table = Table(
         "Eviction on other traffic",
-        "4,000 synthetic requests of each kind in `tests/workloads.py`. Each cell is the share "
-        "reused by LRU, by adaptive eviction and by the offline optimum.",
-        ["traffic", *(f"{blocks:,} blocks" for blocks in sizes)],
+        "The same for 1,000 blocks, on 4,000 synthetic requests of each kind in "
+        "`tests/workloads.py`.",
+        ["traffic", "LRU", "adaptive", "offline optimum"],
     )
     with tempfile.TemporaryDirectory() as folder:
         for kind in workloads.KINDS:
             trace = workloads.write(Path(folder, kind), workloads.prompts(kind, 4000))
-            cells = (
-                " / ".join(f"{r:.1%}" for r in own) for own in _hit_rates(trace, sizes).values()
-            )
-            table.add(kind, *cells)
+            table.add(kind, *(f"{rate:.1%}" for rate in _hit_rates(trace, [1000])[1000]))
     return table
 
 
@@ -115,7 +111,7 @@ def replay():
         "Replay",
         "Whole commands on the Mooncake trace, beside the Python back end of `kvcache-simulator` "
         "with LRU at 4,000 blocks. The median of 5 runs in turns, and the peak resident size.",
-        ["kvcache replay", "memory", "time", "simulator", "ratio"],
+        ["kvcache replay", "memory", "time", "over the simulator's"],
     )
     theirs = [sys.executable, "-m", "kvcache_sim", "run", "--trace", trace, "--block-size=512"]
     theirs += ["--backend=python", "--jobs=1", "--policies=lru"]
@@ -129,7 +125,5 @@ def replay():
         for runs in zip(*rounds, strict=True)
     )
     for name, (seconds, peak) in zip(ours, own, strict=True):
-        table.add(
-            name, f"{peak >> 20} MiB", duration(seconds), duration(peers), times(seconds / peers)
-        )
+        table.add(name, f"{peak >> 20} MiB", duration(seconds), times(seconds / peers))
     return table

@@ -15,58 +15,42 @@ from tests.servers.toy import Toy, serving
 
 RUNS = 20
 COLUMNS = "accused", "passed", "wrong cause", "reached a verdict"
-_METHOD = (
-    f"`kvcache check URL` with its default options, {RUNS} times on each toy server of "
-    "`tests/servers/cases.py`, over HTTP on loopback. *Accused* is a finding on a healthy server, "
-    "*passed* is status 0 on a faulty one, and a *wrong cause* is a finding of another rule or "
-    "cause than the planted one. A *verdict* is status 0 or 1."
-)
 
 
 def verdicts() -> Table:
-    table = _table("Verdicts on servers that count their hits", _METHOD)
-    _add_rows(table, COUNTED, at_once=3)
-    return table
-
-
-def timed_verdicts() -> Table:
-    table = _table(
-        "Verdicts on servers that must be timed",
-        "The same, on servers that give no count and take 30 µs a token by the real clock. Twelve "
-        "checks run at once, which adds to the noise.",
+    peer("httpx")
+    table = Table(
+        "Verdicts on toy servers",
+        f"`kvcache check URL` with its defaults, {RUNS} times on each server of "
+        "`tests/servers/cases.py`, several at once. Some count their hits, and the others must be "
+        "timed, at 30 µs a token. *Accused* is a finding on a healthy server, *passed* is status 0 "
+        "on a faulty one, and a *wrong cause* is another than the planted one. A *verdict* is "
+        "status 0 or 1.",
+        ["servers", "checks", *COLUMNS],
     )
-    _add_rows(table, BY_THE_CLOCK, at_once=12)
-    return table
-
-
-def busy_verdicts() -> Table:
-    table = _table(
-        "Verdicts beside a busy process",
-        "The same healthy servers, with eight checks at once and a process that never sleeps.",
-    )
-    healthy = {f"counted, {name}": COUNTED[name] for name in ("healthy", "healthy, no logprobs")}
-    healthy |= {f"timed, {name}": case for name, case in BY_THE_CLOCK.items() if not case.rule}
+    for name, cases, at_once in ("counted", COUNTED, 3), ("timed", BY_THE_CLOCK, 12):
+        _add_row(table, f"{name}, healthy", _healthy(cases), at_once)
+        _add_row(table, f"{name}, faulty", [each for each in cases.values() if each.rule], at_once)
+    healthy = [COUNTED["healthy"], COUNTED["healthy, no logprobs"], *_healthy(BY_THE_CLOCK)]
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
         try:
-            _add_rows(table, healthy, at_once=8)
+            _add_row(table, "healthy, beside a busy process", healthy, at_once=8)
         finally:
             busy.kill()
     return table
 
 
-def _table(title: str, method: str) -> Table:
-    peer("httpx")
-    return Table(title, method, ["server", "runs", *COLUMNS])
+def _healthy(cases: dict[str, Case]) -> list[Case]:
+    return [each for each in cases.values() if not each.rule]
 
 
-def _add_rows(table: Table, cases: dict[str, Case], at_once: int) -> None:
-    runs = [(case, seed) for seed in range(RUNS) for case in cases.values()]
+def _add_row(table: Table, name: str, cases: list[Case], at_once: int) -> None:
+    runs = [(case, seed) for seed in range(RUNS) for case in cases]
     with multiprocessing.get_context("fork").Pool(at_once) as pool:
         outcomes = pool.starmap(_check, runs, chunksize=1)
-    for index, (name, case) in enumerate(cases.items()):
-        counts = collections.Counter(each for run in outcomes[index :: len(cases)] for each in run)
-        absent = ("accused",) if case.rule else ("passed", "wrong cause")
-        table.add(name, RUNS, *("" if each in absent else counts[each] for each in COLUMNS))
+    counts = collections.Counter(each for run in outcomes for each in run)
+    absent = ("accused",) if cases[0].rule else ("passed", "wrong cause")
+    table.add(name, len(runs), *("" if each in absent else counts[each] for each in COLUMNS))
 
 
 def _check(case: Case, seed: int) -> list[str]:
