@@ -129,6 +129,25 @@ def test_the_walk_in_the_docs_names_each_file_that_a_token_passes():
     assert books == set(re.findall(rf"\b(?:{'|'.join(BOOKS)})/\w+\.py", walk))
 
 
+def test_the_docs_count_the_files_and_functions_that_a_prompt_passes():
+    def counts(*layers):
+        cache, called = kv.Cache(layers, 4096, tensors=False), set()
+        sys.setprofile(lambda frame, *_: called.add(frame.f_code))
+        try:
+            simulate(cache, range(40))
+        finally:
+            sys.setprofile(None)
+        ours = [c for c in called if PACKAGE in Path(c.co_filename).parents and c.co_name[0] != "<"]
+        return len({code.co_filename for code in ours}), len(ours)
+
+    full, window = kv.Attention(1, 8), kv.Attention(1, 8, window=4)
+    page = (PACKAGE.parent / "docs" / "architecture.md").read_text("utf-8")
+    said = re.findall(r"about (\d+) files and (\d+) functions", " ".join(page.split()))
+    assert [tuple(map(int, each)) for each in said] == [
+        pytest.approx(counts(*layers), rel=0.1) for layers in ([full], [full, window])
+    ]
+
+
 PUBLIC = {
     "kvcache": "Attention Cache CacheFullError Cleared CorruptDataError InvalidInputError "
     "KVCacheError Parallel Picture Plan PoolKind PoolStats Reason Recurrent Removed Reuse "

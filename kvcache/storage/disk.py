@@ -1,4 +1,7 @@
-"""Files that appear whole or not at all, and that only their owner can read."""
+"""Files that appear whole or not at all, and that only their owner can read.
+
+Windows ignores file modes, so there a file is only as private as its folder.
+"""
 
 import contextlib
 import functools

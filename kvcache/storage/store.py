@@ -2,6 +2,10 @@
 
 Once it is open, no fault of the backend is raised or waited for long. Any thread may call it, and
 none takes a lock: two that race cost at most a needless write.
+
+An entry of a newer format version is a miss. It and its links are neither removed nor overwritten,
+though they are evicted like any others. A loss that leaves no trace, such as a whole prefix that
+went before this process knew of it, is a plain miss and no fault.
 """
 
 import itertools

@@ -1,4 +1,8 @@
-"""Writes and touches, done in the background. The rows that wait to be written are bounded."""
+"""Writes and touches, done in the background. The rows that wait to be written are bounded.
+
+A prefix that is larger than the queue goes through it in parts. So, whatever its size, writing or
+reading it takes under 450 MiB beside the cache.
+"""
 
 import os
 import time
