@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import json
 import re
 import shutil
@@ -63,6 +64,14 @@ def pool_line(pool: kv.PoolStats) -> str:
         f"{pool.kind} pool: {len(pool.layers)} layers, {pool.size:,} {unit} "
         f"in {' and '.join(pool.formats)}, {describe(pool.nbytes)} ({pool.nbytes:,} bytes)"
     )
+
+
+@contextlib.contextmanager
+def counter(label: str, total: int | None = None) -> Iterator[Callable[[], None]]:
+    """As `progress`, with a function to call for each item that is done."""
+    with progress(label, total) as advance:
+        done = itertools.count(1)
+        yield lambda: advance(next(done))
 
 
 @contextlib.contextmanager

@@ -4,10 +4,9 @@ import os
 from collections.abc import Iterable, Iterator
 
 import kvcache as kv
-from kvcache._util import files
 from kvcache._util.extras import require
-from kvcache.engine import chat_template
-from kvcache.models.hub import ModelFiles
+from kvcache.models.chat_template import ChatTemplate
+from kvcache.models.tokenizer_files import TokenizerFiles
 
 _PLACEHOLDER = "\ue000the user's words\ue000"
 
@@ -16,25 +15,9 @@ class Tokenizer:
     """The tokenizer of a model in a folder or on the hub."""
 
     def __init__(self, source: str | os.PathLike[str]) -> None:
-        tokenizers, found = require("tokenizers", "engine"), ModelFiles(source)
-        if not tokenizers.__version__.startswith("0."):
-            raise kv.UnsupportedError(
-                f"tokenizers {tokenizers.__version__} has another API; pip install 'tokenizers<1'"
-            )
-        text = files.read_text(path := found.get("tokenizer.json"))
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(text)
-        except Exception as error:  # the library raises nothing narrower
-            raise kv.InvalidInputError(f"{path} is not a tokenizer: {error}") from error
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-        config, jinja = found.find("tokenizer_config.json"), found.find("chat_template.jinja")
-        self._config = files.read_json(config) if config else {}
-        template = files.read_text(jinja) if jinja else self._config.get("chat_template")
-        if isinstance(template, list):
-            named = {t.get("name"): t.get("template") for t in template if isinstance(t, dict)}
-            template = named.get("default")
-        self._template = template
+        found = TokenizerFiles(source)
+        self._tokenizer, self._special_tokens = found.tokenizer, found.special_tokens
+        self._template = found.templates.get("default")
 
     @property
     def has_chat_template(self) -> bool:
@@ -80,9 +63,5 @@ class Tokenizer:
     def _render(self, message: str) -> str:
         if not self._template:
             raise kv.UnsupportedError("the model has no chat template; use encode()")
-        special_tokens = {
-            name: token.get("content") if isinstance(token, dict) else token
-            for name, token in self._config.items()
-            if name.endswith("_token") and token
-        }
-        return chat_template.render(self._template, special_tokens, message)
+        turn = {"role": "user", "content": message}
+        return ChatTemplate(self._template).render([turn], None, self._special_tokens)

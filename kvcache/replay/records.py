@@ -19,7 +19,7 @@ _BLOCK = 1 << 20
 _GAP = re.compile(r"[\s,\ufeff]*")
 _ARRAY = re.compile(r"\[\s*(?=[\[{])")
 _NUMBERS = re.compile(r"\d[\d, \t]*+(?=\n|\Z)", re.ASCII)
-_JSON = json.JSONDecoder(  # a data frame writes 512 as 512.0
+_WITH_WHOLE_FLOATS_AS_INTS = json.JSONDecoder(  # a data frame writes 512 as 512.0
     parse_float=lambda text: int(float(text)) if float(text).is_integer() else float(text)
 )
 
@@ -29,7 +29,13 @@ class Records:
 
     def __init__(self, text: TextIO) -> None:
         self._text, self._buffer, self._at = text, "", 0
+        self._json = _WITH_WHOLE_FLOATS_AS_INTS
         self.line = 1
+
+    def keep_floats(self) -> Any:
+        """Leave 1.0 a float from now on, as a template shows it. Reads the latest record again."""
+        self._json = json.JSONDecoder()
+        return self._record()[0]
 
     def __iter__(self) -> Iterator[Any]:
         in_array = False
@@ -71,7 +77,7 @@ class Records:
             try:
                 if numbers:
                     return list(map(int, numbers[0].replace(",", " ").split())), numbers.end()
-                return _JSON.raw_decode(buffer, at)
+                return self._json.raw_decode(buffer, at)
             except (ValueError, RecursionError) as error:
                 near_the_end = getattr(error, "pos", 0) > len(buffer) - 16
                 if not ((near_the_end or "Unterminated" in str(error)) and self._read_more()):

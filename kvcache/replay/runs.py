@@ -49,7 +49,7 @@ class Replay:
         self._progress = progress
         self._block = max(Settings.block_size // trace.unit, 1)
         self._everything = max(sum(len(request.ids) for request in trace.requests), 1)
-        self._seen: list[int] = []  # for each request, how much of it came before
+        self._seen = list(trace.seen)  # for each request, how much of it came before
 
     @property
     def working_set(self) -> int:
@@ -100,7 +100,7 @@ class Replay:
     def _with_model(self, layers: list[Layer], policy: str, room: int) -> Iterator[Reuse]:
         cache = ModelCache(layers, max(room, 1), self._trace.unit, self._checkpoints, policy)
         for request in self._trace.requests:
-            yield cache.serve(request.ids[:room])
+            yield cache.serve(request.ids[:room], -(-request.length // self._trace.unit))
             self._progress()
 
     def _chain(self, request: Request) -> HashChain:

@@ -1,4 +1,7 @@
-"""Read a trace of requests, as token ids or as the ids of blocks, in any of the public layouts."""
+"""Read a trace of requests, as token ids or as the ids of blocks, in any of the public layouts.
+
+A file of requests that are text is handed on to `chats`.
+"""
 
 import array
 import itertools
@@ -14,21 +17,23 @@ import numpy as np
 from kvcache._util import files, inputs
 from kvcache._util.arrays import Array
 from kvcache.errors import InvalidInputError
+from kvcache.replay.chats.logs import Log
 from kvcache.replay.records import Records
 
 MOONCAKE_BLOCK = 512
 LARGEST_TRACE, MOST_REQUESTS = 16 << 30, 10_000_000
 
 _TOKEN_FIELDS = ("tokens", "input_ids", "token_ids", "prompt_token_ids", "input_tok_ids", "prompt")
+_REQUEST_FIELDS = {"messages", "input", "params", "body", "request"}
 _USUAL_BLOCKS = [2**power for power in range(13)]
 _IN_MEMORY = 32 << 20  # bytes of ids; more wait in a temporary file
 
 
 class Request(NamedTuple):
     ids: Array
-    """One for each of the trace's units."""
+    """One for each of the trace's units. Those of a reply may follow the prompt's."""
     length: int
-    """In tokens. The last unit may be partly filled."""
+    """Of the prompt, in tokens. The last unit may be partly filled."""
 
 
 @dataclass(frozen=True)
@@ -38,17 +43,31 @@ class Trace:
     """The tokens that one id stands for."""
     inferred: bool = False
     """Whether nothing stated the unit, and it is the only one that fits the lengths."""
+    seen: Sequence[int] = ()
+    """For each request, how many of its ids an earlier one began with, if that is known."""
 
 
-def read(name: str, block_size: int | None, progress: Callable[[int], None]) -> Trace:
-    """`name` is a file, plain or gzipped, or "-" for standard input."""
-    requests, layout, shown = _Spool(), _Layout(block_size), files.shown(name)
+def read(name: str, block_size: int | None, progress: Callable[[int], None]) -> Trace | Log:
+    """`name` is a file, plain or gzipped, or "-" for standard input. Its first record decides."""
+    shown = files.shown(name)
     with files.open_text(name, LARGEST_TRACE, errors="replace", newline=None) as text:
         records = Records(text)
         try:
-            for request in itertools.chain.from_iterable(map(layout.requests, records)):
-                requests.append(request)
-                progress(len(requests))
+            rest = iter(records)
+            first = list(itertools.islice(rest, 1))
+            if first and not _has_ids(first[0]):
+                log = Log(shown)
+                for record in itertools.chain([records.keep_floats()], rest):
+                    log.add(record, records.line)
+                    _require_room(len(log.chats))
+                    progress(len(log.chats))
+                return _unless_empty(log)
+            requests, layout = _Spool(), _Layout(block_size)
+            for record in itertools.chain(first, rest):
+                for request in layout.requests(record):
+                    _require_room(len(requests) + 1)
+                    requests.append(request)
+                    progress(len(requests))
         except InvalidInputError as error:
             if str(error).startswith(shown):  # it is about the whole file
                 raise
@@ -62,6 +81,33 @@ def read(name: str, block_size: int | None, progress: Callable[[int], None]) -> 
         )
     unit = MOONCAKE_BLOCK if MOONCAKE_BLOCK in layout.units else layout.units[0]
     return Trace(requests, unit, inferred=not layout.stated and unit != MOONCAKE_BLOCK)
+
+
+def _has_ids(record: Any) -> bool:
+    if isinstance(record, list):
+        return not (record and isinstance(record[0], str))
+    if not isinstance(record, dict):
+        return not isinstance(record, str)
+    turns = record.get("requests")
+    if isinstance(turns, list):
+        return not any(isinstance(each, dict) and _REQUEST_FIELDS & each.keys() for each in turns)
+    lists = [record[name] for name in _TOKEN_FIELDS if isinstance(record.get(name), list)]
+    if any(each and not isinstance(each[0], str | dict) for each in lists):
+        return True
+    is_empty = [] in lists and not _REQUEST_FIELDS & record.keys()
+    return is_empty or "hash_ids" in record or "sub_requests" in record
+
+
+def _require_room(count: int) -> None:
+    if count > MOST_REQUESTS:
+        raise InvalidInputError(f"there are more requests than the limit of {MOST_REQUESTS:,}")
+
+
+def _unless_empty(log: Log) -> Log:
+    if log.chats:
+        return log
+    why = ": each goes on from a response that it does not have" * bool(log.unknown_history_lines)
+    raise InvalidInputError(f"{log.name} has no requests that can be replayed{why}")
 
 
 class _Layout:
@@ -84,9 +130,16 @@ class _Layout:
         elif isinstance(turns := record.get("sub_requests"), list):  # LLMServingSim's sessions
             yield from itertools.chain.from_iterable(map(self.requests, turns))
         elif lists := [record[n] for n in _TOKEN_FIELDS if isinstance(record.get(n), list)]:
-            yield self._tokens(lists[0])
+            if not any(lists):  # the prompt is then in a field that is not known
+                raise InvalidInputError(
+                    "its list of tokens is empty; the ids of blocks must be named hash_ids, with "
+                    "an input_length"
+                )
+            yield self._tokens(next(filter(None, lists)))
         else:
-            raise InvalidInputError("it needs hash_ids and input_length, or a list of tokens")
+            raise InvalidInputError(
+                "it needs hash_ids and input_length, or a list of tokens, as the first record has"
+            )
 
     def _conversation(self, record: dict[str, Any]) -> Iterator[Request]:
         """kv-cache-tester's. A subagent is a request that has requests of its own."""
@@ -152,8 +205,6 @@ class _Spool(Sequence[Request]):
         self._offsets, self._lengths = array.array("q", [0]), array.array("q")
 
     def append(self, request: Request) -> None:
-        if len(self) == MOST_REQUESTS:
-            raise InvalidInputError(f"there are more requests than the limit of {len(self):,}")
         try:
             written = self._file.write(request.ids.astype(np.int32).tobytes())
         except OSError as error:

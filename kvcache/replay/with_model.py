@@ -48,14 +48,17 @@ class ModelCache:
         # A pass for each block would be slow, and only a window has no room for a longer one.
         self._chunk = settings.max_batch if has_window or unit == 1 else capacity
 
-    def serve(self, ids: Array) -> Reuse:
-        """Compute a prompt, which must fit."""
+    def serve(self, ids: Array, prompt_length: int) -> Reuse:
+        """Compute a prompt and the reply that may follow it, which must fit."""
         books, ids = self._books, ids.astype(np.int64)
+        prompt = ids[:prompt_length]
         # A resend computes its last token again, but not its last block. So add one that stands
         # for that token, and is never computed.
-        sequence = books.begin(Prompt(ids if self._unit == 1 else np.append(ids, 0)), [])
+        sequence = books.begin(Prompt(prompt if self._unit == 1 else np.append(prompt, 0)), [])
         while (start := sequence.length) < len(ids):
             stop = sequence.chunk_end(start, self._chunk, bool(self._states))
+            if start >= len(prompt):
+                stop = min(start + self._chunk, len(ids))
             books.reserve(sequence, stop - start, self._states)
             states = {sequence: sequence.slots[0]} if self._states else {}
             books.commit({sequence: ids[start:stop]}, states)

@@ -107,7 +107,12 @@ def test_capacities_come_in_the_order_given(replay):
         (MOONCAKE + "1 2 3", [], "line 3: it mixes"),
         (MOONCAKE.replace("1030", "99"), [], "line 2: 99 tokens in blocks of 512 need 1 hash_ids"),
         ('{"hash_ids": [1]}', [], "line 1: input_length must be an integer"),
-        ('{"text": "hi"}', [], "line 1: it needs hash_ids"),
+        ('1 2\n{"text": "hi"}', [], "line 2: it needs hash_ids"),
+        (
+            '{"tokens": [], "keys": [1, 2], "input_len": 32}',
+            [],
+            "line 1: its list of tokens is empty",
+        ),
         ("[1, 2.5]", [], "line 1: token ids must be whole"),
         ("[1, -2]", [], "line 1: token ids must be from 0"),
         (b"1 2\n\xff\n", [], "line 2"),
