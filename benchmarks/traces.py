@@ -49,7 +49,7 @@ def checkpoints():
             command = [*plain, _hybrid(folder), f"--checkpoints={count}"]
             started = time.perf_counter()
             (run,) = json.loads(subprocess.check_output(command))["runs"]
-            ours, without = time.perf_counter() - started, _measured(plain)[0]
+            ours, without = time.perf_counter() - started, measured(plain)[0]
             table.add(count, f"{run['hit_rate']:.1%}", duration(ours), times(ours / without))
     return table
 
@@ -93,7 +93,7 @@ def traffic():
     return table
 
 
-def _measured(command):
+def measured(command):
     started = time.perf_counter()
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
     peak, watched = 0, peer("psutil").Process(process.pid)
@@ -119,7 +119,7 @@ def replay():
     ours = {"unlimited": []}
     ours |= {f"{p}, 4,000 blocks": [f"--eviction={p}", "--capacity=2000k"] for p in POLICIES[:2]}
     commands = [theirs, *([*REPLAY, trace, *options] for options in ours.values())]
-    rounds = [[_measured(command) for command in commands] for _ in range(5)]
+    rounds = [[measured(command) for command in commands] for _ in range(5)]
     (peers, _), *own = (
         (statistics.median(seconds for seconds, _ in runs), max(peak for _, peak in runs))
         for runs in zip(*rounds, strict=True)
