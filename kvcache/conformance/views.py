@@ -46,7 +46,9 @@ class Views:
             except Violation as wrong:
                 rule, reason = untouched or (wrong.rule, "")
                 message = f"sequence {seq}{reason}: {wrong.message}"
-                raise Violation(rule, message, wrong.expected, wrong.actual) from None
+                raise Violation(
+                    rule, message, wrong.expected, wrong.actual, seq, wrong.token
+                ) from None
 
     def forget(self, seq: int) -> None:
         self._verified.pop(seq, None)
@@ -160,7 +162,8 @@ class Views:
         if len(wrong):
             row = wrong.item(0)
             message = f"{what.format(tokens[row])}: off by {errors[row]:.2g} (root mean square)"
-            raise Violation(rule, message, _sample(expected[row]), _sample(actual[row]))
+            samples = _sample(expected[row]), _sample(actual[row])
+            raise Violation(rule, message, *samples, token=tokens[row])
 
 
 def _kept(model: Sequence, count: int, sinks: int) -> list[int]:

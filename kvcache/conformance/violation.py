@@ -26,11 +26,24 @@ RULES = {
 
 
 class Violation(Exception):
-    """The cache broke `RULES[rule]`. Its fields are plain data, for the report."""
+    """The cache broke `RULES[rule]`. Its fields are plain data, for the report.
 
-    def __init__(self, rule: str, message: str, expected: Any = None, actual: Any = None) -> None:
+    If a sequence showed something wrong, `seq` is its number. If that was a row or the result of
+    a query, `token` is its index.
+    """
+
+    def __init__(
+        self,
+        rule: str,
+        message: str,
+        expected: Any = None,
+        actual: Any = None,
+        seq: int | None = None,
+        token: int | None = None,
+    ) -> None:
         super().__init__(rule, message, expected, actual)
         self.rule, self.message, self.expected, self.actual = rule, message, expected, actual
+        self.seq, self.token = seq, token
 
     @property
     def explanation(self) -> str:
