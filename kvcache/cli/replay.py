@@ -74,7 +74,7 @@ def run(arguments: argparse.Namespace) -> int:
         read = traces.read(arguments.trace, arguments.block_size, advance)
     if isinstance(read, Log):
         traffic = replay_breaks.traffic(read, arguments)
-        trace, notes = traffic.trace, replay_breaks.notes(read, traffic, layers is not None)
+        trace, notes = traffic.trace, replay_breaks.notes(read, traffic)
     else:
         traffic, trace, notes = None, read, []
     if trace.inferred:

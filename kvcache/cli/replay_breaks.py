@@ -28,13 +28,13 @@ def traffic(log: Log, arguments: argparse.Namespace) -> Traffic:
         return Traffic(log, tokens, tick)
 
 
-def notes(log: Log, found: Traffic, has_model: bool) -> list[str]:
+def notes(log: Log, found: Traffic) -> list[str]:
     """What was left out or assumed, and what cannot be told."""
 
     def requests(indexes: Sequence[int]) -> str:
         return _some("request", sorted({log.chats[each].number for each in indexes}))
 
-    said = []
+    said, has_model = [], found.tokens is not None
     if not has_model:
         said.append(
             "With no --model the requests themselves are compared, in characters. What a chat "
@@ -43,6 +43,8 @@ def notes(log: Log, found: Traffic, has_model: bool) -> list[str]:
     if len({each.scope for each in log.chats}) > 1:
         alike = " All are rendered as for --model." * has_model
         said.append(f"Requests with different models or salts share no prefix.{alike}")
+    if found.tokens and not found.tokens.shows_tools and any(each.tools for each in log.chats):
+        said.append("The model's chat template leaves out tools, so they are not counted.")
     if log.with_media:
         said.append(
             f"Images and other media are compared, but their size is not counted. Requests that "

@@ -82,8 +82,9 @@ class Records:
                 near_the_end = getattr(error, "pos", 0) > len(buffer) - 16
                 if not ((near_the_end or "Unterminated" in str(error)) and self._read_more()):
                     start = reprlib.repr(buffer[at : at + 100].partition("\n")[0])
+                    why = f" ({error.msg})" if isinstance(error, json.JSONDecodeError) else ""
                     raise InvalidInputError(
-                        f"{start} is neither a JSON object nor a list of token ids"
+                        f"{start} is neither a JSON object nor a list of token ids{why}"
                     ) from None
 
     def _read_more(self) -> bool:

@@ -71,17 +71,23 @@ def test_our_ids_are_those_of_apply_chat_template(tmp_path, with_qwens_tokens, n
         assert request.ids.tolist() == ids["input_ids"]
 
 
-def test_qwen3s_template_is_blamed_for_the_thinking_that_it_drops(tmp_path, with_qwens_tokens):
-    path = chat_traffic.write(tmp_path / "log", chat_traffic.requests(count=3))
-    found = traffic(path, with_qwens_tokens, (model_servers.TEMPLATES / "qwen3.jinja").read_text())
+@pytest.mark.parametrize("replies", [False, True])
+@pytest.mark.parametrize(
+    ("name", "drops_thinking"),
+    [("qwen3", True), ("gptoss", True), ("qwen3_8", False), ("glm5_3", False), ("llama3_1", False)],
+)
+def test_a_real_template_is_blamed_only_for_the_thinking_that_it_drops(
+    tmp_path, with_qwens_tokens, name, drops_thinking, replies
+):
+    path = chat_traffic.write(tmp_path / "log", chat_traffic.requests(count=2, replies=replies))
+    template = (model_servers.TEMPLATES / f"{name}.jinja").read_text()
+    found = traffic(path, with_qwens_tokens, template)
 
     def replay(requests):
         return Replay(requests, None, 0, lambda: None).run("lru", None)
 
-    (only,), _ = found.breaks(replay, replay(found.trace), lambda: None)
-    assert (only.cause, len(only.requests)) == ("template", 6)
-    assert "<think>" in only.before
-    assert "<think>" not in only.after
+    breaks, _ = found.breaks(replay, replay(found.trace), lambda: None)
+    assert [(e.cause, len(e.requests)) for e in breaks] == [("template", 4)] * drops_thinking
 
 
 def write_model(path, template):

@@ -59,7 +59,7 @@ class Traffic:
     """A log's requests as prompts. `progress` is told of each one that is rendered."""
 
     def __init__(self, log: Log, tokens: Tokens | None, progress: Callable[[], None]) -> None:
-        self._log, self._tokens, self._progress = log, tokens, progress
+        self._log, self.tokens, self._progress = log, tokens, progress
         self._prompter = tokens or Characters()
         self._prompts = list(map(self._prompt, log.chats))
         self._rendered: dict[object, Prompt] = {}  # of the latest mended requests
@@ -90,7 +90,8 @@ class Traffic:
                     break
             done |= {group}
             lost = max(before.computed - after.computed, sum(wasted.values()))
-            if losses and not self._is_slight(group, list(losses), lost or sum(saved.values())):
+            lost = lost or sum(saved.values())  # longer prompts or a small cache ate the gain
+            if losses and not self._is_slight(group, list(losses), lost):
                 shown = max(losses, key=losses.__getitem__)
                 example, hit_rate = found[group][shown](), alone[group].hit_rate
                 breaks.append(self._break(group, list(losses), lost, shown, example, hit_rate))
@@ -149,7 +150,7 @@ class Traffic:
             prompts = self._mended_prompts(chats)
         appended = {
             index: link.messages.parent
-            for index, link in enumerate(links if self._tokens else ())
+            for index, link in enumerate(links if self.tokens else ())
             if link.messages and rewrites.only_appends(chats[link.messages.parent], chats[index])
         }
         rewritten: dict[int, Callable[[], Example]] = {}
@@ -194,7 +195,7 @@ class Traffic:
         rewritten: Iterable[int],
     ) -> list[Prompt]:
         """The prompts of a template that renders each turn as this one first does, for good."""
-        assert self._tokens
+        assert self.tokens
         result, rewritten = list(prompts), set(rewritten)
         for index, at in appended.items():
             if index not in rewritten and result[at] is prompts[at]:
@@ -202,18 +203,18 @@ class Traffic:
             self._progress()
             parent, chat, own = chats[at], chats[index], prompts[index]
             with contextlib.suppress(InvalidInputError):
-                added = rewrites.added_text(self._tokens, parent, prompts[at], chat, own)
+                added = rewrites.added_text(self.tokens, parent, prompts[at], chat, own)
                 if added is not None:
                     text = pieces.text_of(rewrites.expected(parent, result[at], chat)) + added
-                    result[index] = self._tokens.from_text(chat, text, own.reply)
+                    result[index] = self.tokens.from_text(chat, text, own.reply)
         return result
 
     def _rewrite_example(
         self, index: int, parent: Chat, before: Prompt, chat: Chat, after: Prompt
     ) -> Example:
-        assert self._tokens
+        assert self.tokens
         sent = self._log.chats[index]
-        at = rewrites.rewritten_message(self._tokens, parent, before, chat)
+        at = rewrites.rewritten_message(self.tokens, parent, before, chat)
         # Mending may have put messages back, so count from the end.
         where = sent.path(max(at - len(chat.messages) + len(sent.messages), 0))
         old = pieces.text_of(rewrites.expected(parent, before, chat))
@@ -222,7 +223,7 @@ class Traffic:
     def _is_slight(self, group: Group, own: list[int], lost: int) -> bool:
         if group.kind is not Kind.VALUE or any(self.lineage.links[at].continues for at in own):
             return False
-        few = len(own) * (_FEW_TOKENS if self._tokens else _FEW_CHARACTERS)
+        few = len(own) * (_FEW_TOKENS if self.tokens else _FEW_CHARACTERS)
         return lost < min(
             few, _SMALL_SHARE * sum(pieces.length(self._prompts[at].pieces) for at in own)
         )

@@ -208,11 +208,16 @@ def _pairs(
                 replacing.update(news)
                 break
             pairs[before] = after
-    unpaired = {new[at]: at for at in set(range(len(new))).difference(pairs)}
+    unpaired = {_moved_as(new[at]): at for at in set(range(len(new))).difference(pairs)}
     for at, each in enumerate(old):
         if pairs[at] is None and each.role != LINE:  # lines repeat too often to follow a move
-            pairs[at] = unpaired.pop(each, None)
+            pairs[at] = unpaired.pop(_moved_as(each), None)
     return pairs, replacing
+
+
+def _moved_as(message: Part) -> object:
+    """What a message is known by in another place, even if it was shortened too."""
+    return str(message.data.get("tool_call_id", "")) or message.identity
 
 
 def _of_pairs(

@@ -150,7 +150,7 @@ class _Conversations:
     def add(self, index: int) -> tuple[Alignment | None, int | None]:
         """How the request continues another; or else the one that shares most with it."""
         chat = self._chats[index]
-        found = None if chat.is_text else self._by_history(chat)
+        found = self._by_lines(chat) if chat.is_text else self._by_history(chat)
         result = (found, None) if found else self._by_messages(chat)
         history = chat.messages[chat.head :]
         if not chat.is_text:
@@ -182,6 +182,13 @@ class _Conversations:
             if not (is_answered or likeness >= 0.5 or is_unique or len(history) > 2):
                 return None  # two applications were asked the same
         return edits.continuation(parent, self._chats[parent], chat)
+
+    def _by_lines(self, chat: Chat) -> Alignment | None:
+        """The usual case for plain text: it extends the prompt that brought its newest line."""
+        first_sender = self._first_sender
+        senders = [first_sender[e.identity] for e in chat.messages if e.identity in first_sender]
+        found = self._continuation(max(senders), chat) if senders else None
+        return found if found and not found.edits else None
 
     def _by_messages(self, chat: Chat) -> tuple[Alignment | None, int | None]:
         history = chat.messages[chat.head :]

@@ -70,6 +70,7 @@ class Parts:
 
     def __init__(self) -> None:
         self._known: dict[object, Part] = {}
+        self._lines: dict[str, Part] = {}
 
     def message(self, data: dict[str, Any], blocks: Blocks = ()) -> Part:
         role, text = data["role"], data["content"]
@@ -87,16 +88,19 @@ class Parts:
 
     def lines(self, text: str) -> tuple[Part, ...]:
         first, *rest = text.split("\n")
-        return self._line(first), *(self._line("\n" + each) for each in rest)
+        known, lines = self._lines, [first, *["\n" + each for each in rest]]
+        return tuple([known.get(each) or self._line(each) for each in lines])
 
     def with_text(self, part: Part, text: str) -> Part:
+        if part.role == LINE:
+            return self._line(text)
         if part.role == DEFINITION:
             function = part.data["function"] | {"description": text}
             return self.tool(part.data | {"function": function})
         return self.message(part.data | {"content": text}, part.blocks)
 
     def _line(self, text: str) -> Part:
-        return self.message({"role": LINE, "content": text})
+        return self._lines.setdefault(text, Part(LINE, text, {"role": LINE, "content": text}))
 
 
 @dataclass(frozen=True, eq=False, slots=True)

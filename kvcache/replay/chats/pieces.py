@@ -26,7 +26,7 @@ class Piece(NamedTuple):
 
 
 def length(pieces: Iterable[Piece]) -> int:
-    return sum(len(each.ids) for each in pieces) // ID.itemsize
+    return sum([len(each.ids) for each in pieces]) // ID.itemsize
 
 
 def text_of(pieces: Iterable[Piece]) -> str:

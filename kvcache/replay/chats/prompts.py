@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import json
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from kvcache.replay.trace import Request, Trace
 
 _BEYOND_ANY_VOCABULARY = 1 << 30
 _EMPTY_THINKING = re.compile(r"\A<think>\s*</think>\s*")
+_NEXT_QUESTION = Part("user", "?", {"role": "user", "content": "?"})
 
 
 class Prompt(NamedTuple):
@@ -57,6 +59,7 @@ class Tokens:
         self._templates = {name: ChatTemplate(each) for name, each in sources.items()}
         self._tokeniser = pieces.Tokeniser(vocabulary, "".join(sources.values()))
         self._start = Piece(np.array(vocabulary.start, pieces.ID).tobytes(), "")
+        self.shows_tools = any("tools" in each for each in sources.values())
         # Templates differ in their names for these two.
         text = sources.get("default", "")
         self._has_developer = "developer" in text
@@ -92,7 +95,13 @@ class Tokens:
             )
         variables = self._vocabulary.special_tokens | template_options(chat) | options
         tools = [each.data for each in chat.tools] or None
-        return self._templates[name].render(list(map(self._message, messages)), tools, variables)
+        template, listed = self._templates[name], list(map(self._message, messages))
+        try:
+            return template.render(listed, tools, variables)
+        except InvalidInputError:  # a few templates, such as DeepSeek-V3's, want arguments as text
+            with contextlib.suppress(InvalidInputError):
+                return template.render(list(map(_with_arguments_as_text, listed)), tools, variables)
+            raise
 
     def _message(self, part: Part) -> dict[str, Any]:
         data = part.data
@@ -108,15 +117,35 @@ class Tokens:
         """The reply as the model wrote it, without the token that ended it."""
         if not (reply := chat.reply):
             return ""
-        if reply.data.keys() == {"role", "content"}:
-            return reply.text
-        with contextlib.suppress(InvalidInputError):
+        try:
             whole = self.render(chat, chat.answered, add_generation_prompt=False)
-            text = whole[common_length(prompt, whole) :]
-            ends = [found.start() for found in self._tokeniser.special.finditer(text)]
-            text = text[: ends[-1]] if ends else text
-            return text if reply.has_thinking else _EMPTY_THINKING.sub("", text)
-        return ""
+        except InvalidInputError:
+            return ""
+        start = common_length(prompt, whole)
+        if start < len(prompt):  # the template opens a new answer otherwise than it repeats one
+            words = (reply.data.get("reasoning_content", "").strip(), reply.text.strip())
+            places = (whole.find(each, start) for each in words if each)
+            start = next((each for each in places if each >= 0), len(whole))
+        text = whole[start:]
+        if "tool_calls" not in reply.data and reply.answer and reply.answer in text:
+            text = text[: text.rindex(reply.answer) + len(reply.answer)]
+        elif ends := [found.start() for found in self._tokeniser.special.finditer(text)]:
+            text = text[: ends[-1]]
+        if reply.has_thinking or not _EMPTY_THINKING.match(text):
+            return text
+        # Qwen3's template gives only the last answer empty thinking. The log says nothing of that.
+        with contextlib.suppress(InvalidInputError):
+            if self.render(chat, [*chat.answered, _NEXT_QUESTION]).startswith(prompt + text):
+                return text
+        return _EMPTY_THINKING.sub("", text)
+
+
+def _with_arguments_as_text(message: dict[str, Any]) -> dict[str, Any]:
+    def as_text(function: dict[str, Any]) -> dict[str, Any]:
+        return function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
+
+    calls = [e | {"function": as_text(e["function"])} for e in message.get("tool_calls", ())]
+    return message | {"tool_calls": calls} if calls else message
 
 
 def trace_of(prompts: Sequence[Prompt]) -> Trace:

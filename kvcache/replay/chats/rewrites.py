@@ -45,7 +45,7 @@ def added_text(
     start, count = expected(parent, before, chat), len(parent.messages)
     if begins_with(after.pieces, start):
         return text_of(after.pieces)[len(text_of(start)) :]
-    if _has_reply(parent, chat) and len(chat.messages) > count + 1:
+    if before.reply and _has_reply(parent, chat) and len(chat.messages) > count + 1:
         marked = _marked(chat.messages, count + 1, _MARK, "")
         earlier, mark, rest = tokens.render(chat, marked).partition(_MARK)
         _, found, between = earlier.rpartition(before.reply.rstrip()[-8:] or _MARK)

@@ -195,6 +195,15 @@ def test_a_record_that_cannot_be_read_is_named_by_its_line(command, record, mess
     assert f"line 2: {message}" in err
 
 
+def test_a_template_may_want_arguments_as_text_or_leave_out_tools(replay, model):
+    template = (
+        "{% for m in messages if m.tool_calls %}{{ '>' + m.tool_calls[0].function.arguments }}"
+    )
+    result = replay(openai(), *model(template + "{% endfor %}"))
+    assert result["prompt_tokens"] == len('>{"id": "é7"}'.encode())
+    assert "leaves out tools" in result["notes"][0]
+
+
 def test_a_model_that_cannot_render_the_requests_says_why(command, model, tmp_path):
     refuses = "{% if messages[3] %}{{ raise_exception('no tools') }}{% endif %}a"
     _, folder = model(refuses)
