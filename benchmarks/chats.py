@@ -15,7 +15,7 @@ TURNS, WORDS = 100, 140  # of a chat, and of a message: about 30,000 tokens in t
 PARSE = "import json, sys\nfor line in open(sys.argv[1]): json.loads(line)"
 
 
-def chats(counts=(2_500, 10_000)):
+def chats(counts=(1_000, 10_000)):
     tokenizer = peer("kvcache.engine").Tokenizer(MODEL)
     vocabulary = (tokenizer.decode([each]) for each in range(1_000, 9_000))
     words = [w for w in vocabulary if w[0] == " " and set(w[1:]) <= set(string.ascii_lowercase)]
