@@ -63,15 +63,15 @@ def stored(x, format):
 
 
 def rotated(x, positions, rope=ROPE):
-    """RoPE on [tokens, heads, dim], one pair at a time."""
+    """RoPE on [tokens, heads, dim]: each pair of values is turned as a complex number."""
     out = np.array(x, np.float64)
     dims = x.shape[-1] if rope.dims is None else rope.dims
-    for pair in range(dims // 2):
-        speed = rope.frequencies[pair] if rope.frequencies else rope.theta ** (-2 * pair / dims)
-        i, j = (2 * pair, 2 * pair + 1) if rope.interleaved else (pair, pair + dims // 2)
-        angle = np.asarray(positions)[:, None] * speed
-        out[..., i] = x[..., i] * np.cos(angle) - x[..., j] * np.sin(angle)
-        out[..., j] = x[..., i] * np.sin(angle) + x[..., j] * np.cos(angle)
+    pair = np.arange(dims // 2)
+    speeds = np.array(rope.frequencies) if rope.frequencies else rope.theta ** (-2 * pair / dims)
+    i, j = (2 * pair, 2 * pair + 1) if rope.interleaved else (pair, pair + dims // 2)
+    angles = np.asarray(positions)[:, None, None] * speeds
+    turned = (out[..., i] + 1j * out[..., j]) * np.exp(1j * angles)
+    out[..., i], out[..., j] = turned.real, turned.imag
     return out
 
 

@@ -8,7 +8,10 @@ import contextlib
 import faulthandler
 import functools
 import gc
+import hashlib
 import itertools
+import os
+import pickle
 import signal
 import sys
 import tempfile
@@ -161,7 +164,8 @@ def interrupted_at(where, error):
     counter = itertools.count()
 
     def on_line(frame):
-        if where in (next(counter), (Path(frame.f_code.co_filename).name, frame.f_code.co_name)):
+        code = frame.f_code
+        if where in (next(counter), (os.path.basename(code.co_filename), code.co_name)):
             raise error
 
     return tracing(on_line)
@@ -219,7 +223,15 @@ def assert_sound(cache, folder, model):
     assert_store_is_sound(folder, model)
 
 
+SOUND_STORES = set()
+
+
 def assert_store_is_sound(folder, model):
+    """Most interruptions leave the same files, and those need to be tried only once."""
+    paths = sorted(Path(folder).rglob("*"))
+    files = [(str(p.relative_to(folder)), p.is_file() and p.read_bytes()) for p in paths]
+    if (contents := hashlib.sha256(pickle.dumps((model, files))).digest()) in SOUND_STORES:
+        return
     with new_cache(model, folder) as later:
         for prompt in (STORED, CACHED, [*OWN, *NEW]):
             with later.begin([*prompt, 0]) as seq:
@@ -227,6 +239,7 @@ def assert_store_is_sound(folder, model):
                 seq.release(keep=False)
         assert later.stats().store_errors == 0
     assert not list(Path(folder).rglob("*partial"))
+    SOUND_STORES.add(contents)
 
 
 def survives(model, call, when, error):

@@ -21,17 +21,19 @@ class Stream:
         self.k = self.v = np.empty((0, self.layer.kv_heads, self.layer.head_dim))
 
     def add(self, count):
-        """Returns the new tokens' attention, and what exact rows would give."""
+        """Returns the new tokens' queries and attention."""
         self.count += 1
         k, v = normal(2, count, *self.k.shape[1:], seed=self.count)
         q = normal(count, 4, self.layer.head_dim, seed=self.count + 10_000)
         self.k, self.v = np.concatenate([self.k, k]), np.concatenate([self.v, v])
         with self.cache.step({self.seq: [0] * count}) as step:
             step.write(0, rotated(k, step.positions, self.layer.rope), v)
-            out = step.attend(0, q)
-        positions = self.seq.positions
+            return q, step.attend(0, q)
+
+    def assert_attends(self, count, tolerance):
+        (q, out), positions = self.add(count), self.seq.positions
         mask = visible(self.layer, positions[-count:], positions)
-        return out, attention(q, self.keys(), self.v, mask)
+        np.testing.assert_allclose(out, attention(q, self.keys(), self.v, mask), atol=tolerance)
 
     def keys(self):
         return rotated(self.k, self.seq.positions, self.layer.rope)
@@ -98,9 +100,9 @@ def test_attention_sees_long_and_short_runs_where_they_are_now(layer, settings, 
     stream.add(1600)
     for at in [*range(1500, 0, -80), *(random.randrange(1400) for _ in range(5))]:
         stream.close_up(at)
-        np.testing.assert_allclose(*stream.add(random.choice([1, 1, 2, 9])), atol=tolerance)
+        stream.assert_attends(random.choice([1, 1, 2, 9]), tolerance)
     stream.seq.divide(0, 100, 2)
-    np.testing.assert_allclose(*stream.add(70), atol=tolerance)
+    stream.assert_attends(70, tolerance)
 
 
 @pytest.mark.parametrize("count", [1, 8])
