@@ -1,3 +1,5 @@
+import platform
+
 import gguf
 import numpy as np
 import pytest
@@ -26,6 +28,20 @@ def ggml_bytes(x, name):
         return gguf.quantize(x, gguf.GGMLQuantizationType[name.upper()]).view(np.uint8)
 
 
+def assert_ggmls_bytes(x, name):
+    packed, expected = kv.quantize(x, name), ggml_bytes(x, name)
+    np.testing.assert_array_equal(plain_bytes(x, name), packed)
+    if name.startswith("q") and platform.machine() not in ("x86_64", "AMD64"):
+        # Where a scale's inverse overflows, gguf casts infinity to a code, and ARM casts otherwise
+        # than x86. No such code matters, as the scale is stored as 0.
+        blocks = x.reshape(-1, 32)
+        packed, expected = (each.reshape(len(blocks), -1) for each in (packed, expected))
+        spread = np.ptp(blocks, axis=1) if name.endswith("_1") else np.abs(blocks).max(axis=1)
+        defined = (spread == 0) | (spread > 4e-37)  # 127 over the largest float32
+        packed, expected = packed[defined], expected[defined]
+    np.testing.assert_array_equal(packed, expected)
+
+
 def plain_bytes(x, name):
     blocks = x.reshape(-1, FORMATS[name].blocking(x.shape[-1])[0])
     return FORMATS[name].plain_encode(blocks).reshape(*x.shape[:-1], -1)
@@ -43,9 +59,7 @@ def awkward_rows():
 
 @pytest.mark.parametrize("name", GGML)
 def test_both_halves_give_ggmls_bytes(name):
-    x = awkward_rows()
-    np.testing.assert_array_equal(kv.quantize(x, name), ggml_bytes(x, name))
-    np.testing.assert_array_equal(plain_bytes(x, name), ggml_bytes(x, name))
+    assert_ggmls_bytes(awkward_rows(), name)
 
 
 @pytest.mark.parametrize("name", GGML)
@@ -59,7 +73,7 @@ def test_both_halves_give_ggmls_bytes(name):
 def test_any_row_gives_ggmls_bytes(name, x):
     np.testing.assert_array_equal(kv.quantize(x, name), plain_bytes(x, name))
     x = x + 0  # gguf and ggml's C disagree on the sign of the scale of a block of -0
-    np.testing.assert_array_equal(kv.quantize(x, name), ggml_bytes(x, name))
+    assert_ggmls_bytes(x, name)
 
 
 @pytest.mark.parametrize("name", ["iq4_nl", "rq4_0", *map(slow, ["tq4", "tq3", "rq8_0", "rq5_0"])])
