@@ -20,7 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=list(_ACTIONS),
         help="write a starter file, mark it, or print a solution (default: list the exercises)",
     )
-    parser.add_argument("name", nargs="?", metavar="NAME", help="an exercise, or a step's number")
+    parser.add_argument(
+        "name", nargs="?", metavar="NAME", help="an exercise, its starter file, or a step's number"
+    )
     parser.add_argument(
         "file", nargs="?", type=Path, metavar="FILE", help="(default: such as step2_pages.py)"
     )
@@ -29,8 +31,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.action is None:
         return _list(arguments.json)
-    exercise = _exercise(arguments.name or "")
-    path = arguments.file or Path(exercise.filename)
+    given = Path(arguments.name or "")
+    if exercise := next((e for e in EXERCISES.values() if e.filename == given.name), None):
+        path = arguments.file or given
+    else:
+        exercise = _exercise(arguments.name or "")
+        path = arguments.file or Path(exercise.filename)
     return _ACTIONS[arguments.action](exercise, path, arguments.json)
 
 
@@ -110,13 +116,15 @@ def _show(result: Mark) -> None:
 
 
 def _onward(exercise: Exercise) -> str:
-    if fault := exercise.fault:
-        return f"Read how {fault.engine} met it:\n  {fault.link}"
     broken = [e.name for e in EXERCISES.values() if e.fault and e.number == exercise.number]
+    heading = "Next:"
+    if fault := exercise.fault:
+        broken = broken[broken.index(fault.name) + 1 :]
+        heading = f"Read how {fault.engine} met it:\n  {fault.link}\nNext:"
     later = STEPS[exercise.number :]
     commands = [f"kvcache exercise start {name}  (a broken cache to mend)" for name in broken]
     commands.append(f"kvcache explain {later[0].name if later else 'spec'}")
-    return "\n  ".join(["Next:", *commands])
+    return "\n  ".join([heading, *commands])
 
 
 def _solution(exercise: Exercise, path: Path, as_json: bool) -> int:

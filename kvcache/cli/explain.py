@@ -10,6 +10,7 @@ import textwrap
 import kvcache as kv
 from kvcache import lessons
 from kvcache.cli import output
+from kvcache.exercises.broken import FAULTS
 
 _ALSO = {"index": "cells", "recurrent": "state", "blocks": "hashes", "block-hashes": "hashes"}
 _ALSO |= {"quantization": "quantisation", "tables": "pages", "preemption": "eviction"}
@@ -43,8 +44,14 @@ def run(arguments: argparse.Namespace) -> int:
             print(_shown(passage), end="\n\n")
     if topic in lessons.CHAPTERS:
         output.say(f"Exercise: kvcache exercise start {topic}")
+    for number, (step, more) in enumerate(lessons.CHAPTERS.items(), 1):
+        if topic == [step, *more][-1]:
+            for fault in (fault for fault in FAULTS if fault.step == number):
+                output.say(f"A broken cache to mend: kvcache exercise start {fault.name}")
     if later := lessons.TOPICS[lessons.TOPICS.index(topic) + 1 :]:
         output.say(f"Next: kvcache explain {later[0]}")
+    else:
+        output.say("Next: the real cache, as docs/guide/README.md lists it")
     return 0
 
 

@@ -3,6 +3,7 @@
 import string
 from dataclasses import dataclass, field
 
+from kvcache._util.arrays import Array
 from kvcache.pictures.canvas import Ink, Line, Shade, grid, words
 
 _MOST_COLUMNS = 12
@@ -19,12 +20,22 @@ class Board:
 
     pages: int = 0
     page_size: int = 1
+    state_slots: int = 0
     calls: list[str] = field(default_factory=list)
     rows: dict[int, str] = field(default_factory=dict)  # by cell
     tables: dict[str, dict[int, int]] = field(default_factory=dict)
     states: dict[int, str] = field(default_factory=dict)  # by slot
     slots: dict[str, int] = field(default_factory=dict)
+    # Of a scheduler
     largest_batch: int = 0
+    first_computed: dict[str, int] = field(default_factory=dict)  # each request's, by index
+    is_idle: bool = False  # the last `schedule` gave no chunk
+    # Of step 1
+    given: dict[str, list[tuple[Array, Array]]] = field(default_factory=dict)  # keys and values
+    attended: dict[int, tuple[Array, Array]] = field(default_factory=dict)  # last query and result
+
+    def holders(self, page: int) -> list[str]:
+        return [seq for seq, table in self.tables.items() if page in table.values()]
 
     def cells(self, page: int) -> range:
         return range(page * self.page_size, (page + 1) * self.page_size)
@@ -44,9 +55,8 @@ class Board:
             return []
         columns = []
         for page in range(self.pages) if self.pages <= _MOST_COLUMNS else sorted(held | written):
-            holders = [seq for seq, table in self.tables.items() if page in table.values()]
             contents = [self.rows.get(cell, ".") for cell in self.cells(page)]
-            columns.append(_column(page, contents, holders))
+            columns.append(_column(page, contents, self.holders(page)))
         lines = grid(["page", "rows", *[""] * (self.page_size - 1), "held by"], columns)
         for seq, table in self.tables.items():
             pages = (str(table.get(number, "-")) for number in range(max(table, default=-1) + 1))

@@ -154,6 +154,12 @@ def identities(run: Run) -> None:
     run.request("D", _text(10, 5), reuses=4, salt="x")
 
 
+def run_together(run: Run) -> None:
+    """A salt and an adapter's name are kept apart, however they are spelt"""
+    run.request("A", _text(10, 5), salt="ab", adapter="c")
+    run.request("B", _text(10, 5), salt="a", adapter="bc")
+
+
 def forked_identity(run: Run) -> None:
     """A fork's pages are published under its parent's salt"""
     run.prefill("A", _text(10, 3), salt="x")
@@ -217,6 +223,16 @@ def preempt(run: Run) -> None:
         raise Unmet("Both prompts fit, and yet no pass served both.")
 
 
+def scheduled_hit(run: Run) -> None:
+    """A request is scheduled from the end of its cached prefix"""
+    run.submit("A", _text(10, 9), 1)
+    run.finish()
+    run.submit("B", _text(10, 11), 1)
+    run.finish()
+    if (start := run.board.first_computed["B"]) < 8:
+        raise Unmet(f"B's first chunk began at its token {start}, though 8 tokens were cached.")
+
+
 # Windows, of 7 tokens in 12 pages
 
 
@@ -225,6 +241,23 @@ def slide(run: Run) -> None:
     run.begin("A")
     for token in _text(10, 10):
         run.step("A", [token])
+
+
+def no_later(run: Run) -> None:
+    """A page is dropped as soon as the next token does not see it"""
+    for seq, first in zip("ABCDE", range(10, 60, 10), strict=True):
+        run.begin(seq)
+        run.step(seq, _text(first, 8))
+    run.step("E", [58, 59])
+    if not run.offer("E", _text(60, 8)):
+        raise Unmet("reserve refused E. There is room: its token 10 sees no token before 4.")
+
+
+def window_held(run: Run) -> None:
+    """The window of a prefix that has been reused is held"""
+    run.request("A", _text(10, 8))
+    run.begin("B", _text(10, 9), reuses=8)
+    run.request("C", _text(20, 48))
 
 
 def outgrow(run: Run) -> None:
@@ -250,12 +283,13 @@ def advance(run: Run) -> None:
 
 
 def branch(run: Run) -> None:
-    """A fork has its parent's state"""
+    """A fork keeps its parent's state, however far the parent goes on"""
     run.begin("A")
     run.step("A", _text(10, 3))
     run.fork("A", "B")
-    run.step("A", [20])
-    run.step("B", [30])
+    for token in _text(20, 17):
+        run.step("A", [token])
+    run.step("B", [40])
 
 
 def checkpoint(run: Run) -> None:

@@ -1,6 +1,5 @@
 """Play chosen operations through the oracle, and draw what happens."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,20 +8,14 @@ from kvcache.conformance import Setup
 from kvcache.conformance.engine import Engine
 from kvcache.conformance.protocols import protocol_of
 from kvcache.conformance.runner import Operation
-from kvcache.conformance.violation import RULES, Violation
-from kvcache.exercises.board import Board, letter
+from kvcache.conformance.violation import Violation
+from kvcache.exercises import failures
+from kvcache.exercises.board import Board
 from kvcache.exercises.program import Program
 from kvcache.pictures.canvas import Line, Picture, words
 
 _MOST_CALLS = 30
 _MOST_DRAWINGS = 2
-_RULES = RULES | {  # without what only a full cache can do
-    "rows": "a sequence's rows are those that a run with no cache would compute",
-    "attention": "a query mixes the values of its own token and all earlier ones, by the weights "
-    "softmax(keys @ query / sqrt(dim))",
-    "hit": "a hit covers only tokens that were committed after the same tokens, with the same "
-    "salt and LoRA adapter, and never the prompt's last",
-}
 
 
 class Unmet(Exception):
@@ -78,8 +71,9 @@ class Run:
             raise Unmet(f"{seq} reused {hit} tokens, and could have reused {reuses}.")
 
     def step(self, seq: str, tokens: Iterable[int]) -> None:
-        if not self.offer(seq, tokens):
-            raise Unmet(f"reserve refused {seq}, though there is room.")
+        if not self.offer(seq, tokens := list(tokens)):
+            length = len(self.runner.live[_number(seq)].rows)
+            raise Unmet(failures.refusal(self.board, seq, length, len(tokens)))
 
     def offer(self, seq: str, tokens: Iterable[int]) -> bool:
         """A step that the cache may refuse."""
@@ -138,7 +132,9 @@ class Run:
 
     def failure(self, error: Violation | Unmet) -> tuple[str, Picture]:
         """What went wrong, in words, and the operations that led to it."""
-        problem = str(error) if isinstance(error, Unmet) else self._explain(error)
+        problem = str(error)
+        if isinstance(error, Violation):
+            problem = failures.explain(error, self.board, self.runner)
         return problem, self.picture(_MOST_DRAWINGS)
 
     def _end_frame(self) -> None:
@@ -148,44 +144,6 @@ class Run:
             self._frames.append(frame)
         elif self._frames:
             self._frames[-1] = replace(self._frames[-1], drawing=frame.drawing)
-
-    def _explain(self, wrong: Violation) -> str:
-        if mistake := re.fullmatch(r"Mistake: (.*) \(\S+:\d+\)", str(wrong.actual), re.DOTALL):
-            return mistake[1]
-        rule = f"The rule: {_RULES[wrong.rule]}."
-        if found := re.match(r"sequence (\d+)\b.*: layer \d's (\w+) \D*(\d+)", wrong.message):
-            return f"{self._locate(letter(int(found[1])), found[2], int(found[3]))}\n{rule}"
-        message = f"{wrong.message}.\nExpected: {wrong.expected}\nActual: {wrong.actual}"
-        message = re.sub(
-            r"(?:sequence|request) (\d+)|requests \[(.*)\]",
-            lambda named: ", ".join(letter(int(n)) for n in (named[1] or named[2]).split(",")),
-            message.replace("layer 0's", "the").replace("step was", "the reservation was"),
-        )
-        message = re.sub(
-            r"cell (\d+)", lambda cell: f"page {int(cell[1]) // self.board.page_size}", message
-        )
-        return f"{message[0].upper()}{message[1:]}\n{rule}"
-
-    def _locate(self, seq: str, what: str, index: int) -> str:
-        """The oracle sees only wrong numbers. The board knows whose they are."""
-        board = self.board
-        if what == "attention":
-            return f"attend gave a wrong result for {seq}'s token {index}, counting from 0."
-        if what == "state":
-            slot = board.slots.get(seq)
-            label = "nothing" if slot is None else board.states.get(slot, "nothing")
-            place = (
-                "It has no slot" if slot is None else f"Its slot {slot} has the state after {label}"
-            )
-            wanted = f"the state after its own token {index - 1}" if index else "a state of zeros"
-            return f"{seq} needs {wanted}. {place}."
-        page, offset = board.tables[seq][index // board.page_size], index % board.page_size
-        label = board.rows.get(board.cells(page)[offset], ".")
-        there = "nothing has been written" if label == "." else f"the row is {label}"
-        return (
-            f"{seq} reads the wrong row for its token {index}. Its table leads to page {page}, "
-            f"where {there}."
-        )
 
 
 def _number(seq: str) -> int:

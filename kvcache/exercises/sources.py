@@ -13,7 +13,8 @@ from importlib import resources
 
 _PART = re.compile(
     r"^(?P<indent> *)# (?:from step (?P<given>\d)\n"
-    r"|step (?P<task>\d): (?P<hint>.*\n(?:(?P=indent)# (?!step|from step|end|TODO).*\n)*))"
+    r"|step (?P<task>\d): "
+    r"(?P<hint>.*\n(?:(?P=indent)# (?!step \d:|from step \d\n|end\n|TODO:).*\n)*))"
     r"(?P<body>(?:(?! *# (?:step \d:|from step \d\n)).*\n)*?) *# end\n",
     re.MULTILINE,
 )

@@ -73,6 +73,7 @@ TRIALS = {
             drills.other_past,
             drills.kept,
             drills.identities,
+            drills.run_together,
             drills.forked_identity,
         ],
     ),
@@ -81,11 +82,11 @@ TRIALS = {
         _setups(),
         [drills.evict, drills.tail_first, drills.recently_used, drills.held, drills.twins],
     ),
-    "preemption": Trial(engines.SerialEngine, _setups(), [drills.preempt]),
+    "preemption": Trial(engines.SerialEngine, _setups(), [drills.preempt, drills.scheduled_hit]),
     "windows": Trial(
         engines.PagedEngine,
         [_setup(12, 4, [_WINDOW], sequences=2), _setup(24, 2, [_WINDOW], sequences=2)],
-        [drills.slide, drills.outgrow, drills.window_gone],
+        [drills.slide, drills.no_later, drills.outgrow, drills.window_gone, drills.window_held],
     ),
     "state": Trial(
         engines.HybridEngine,
@@ -93,12 +94,12 @@ TRIALS = {
             _setup(8, 4, _HYBRID, options={"slots": 16}),
             _setup(24, 1, _HYBRID, options={"slots": 6}, promises=["room"]),
         ],
-        [drills.advance, drills.branch, drills.checkpoint, drills.inside_a_page],
+        [drills.advance, drills.branch, drills.checkpoint, drills.inside_a_page, drills.held],
     ),
     "in-flight": Trial(
         engines.OverlappedEngine,
         _setups(),
-        [drills.overlap, drills.cancel, drills.preempt_in_flight],
+        [drills.overlap, drills.cancel, drills.preempt_in_flight, drills.scheduled_hit],
     ),
 }
 

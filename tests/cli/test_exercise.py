@@ -4,7 +4,10 @@ from pathlib import Path
 import pytest
 
 from kvcache import lessons
+from kvcache.exercises.marking import Mark
 from kvcache.exercises.steps import STEPS
+
+BROKEN_AT_4 = "resend", "tenants"
 
 
 @pytest.fixture(autouse=True)
@@ -61,3 +64,21 @@ def test_each_chapter_has_its_exercise(cli):
     listed = json.loads(cli("exercise", "--json")[1])["exercises"]
     assert list(listed)[:8] == list(lessons.CHAPTERS) == [step.name for step in STEPS]
     assert all(name in cli("exercise")[1] for name in listed)
+
+
+def test_a_starter_file_names_its_own_exercise(cli):
+    cli("exercise", "start", "pages")
+    assert cli("exercise", "check", "./step2_pages.py") == cli("exercise", "check", "pages")
+
+
+def test_a_mended_cache_leads_on_to_the_next(cli, monkeypatch):
+    monkeypatch.setattr("kvcache.cli.exercise.mark", lambda *_: [Mark("passes")])
+    Path("mine.py").write_text("")
+    after_first, after_last = (cli("exercise", "check", n, "mine.py")[1] for n in BROKEN_AT_4)
+    assert "start tenants" in after_first
+    assert ("start" in after_last, after_last.endswith("explain eviction\n")) == (False, True)
+
+
+def test_the_lessons_in_a_terminal_lead_to_the_broken_caches(cli):
+    out = cli("explain", "hashes")[1]
+    assert all(f"kvcache exercise start {name}\n" in out for name in BROKEN_AT_4)

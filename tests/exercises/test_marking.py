@@ -37,15 +37,15 @@ FAILURES = {
     "attention": ("crash", "a TODO left"),
     "pages": ("crash", "a TODO left"),
     "forking": ("crash", "a TODO left"),
-    "hashes": ("reuse", "B reused too little"),
+    "hashes": ("reuse", "B reused 0 tokens, and should have reused at least 8"),
     "eviction": ("goal", "refused B, though there is room"),
-    "windows": ("room", "the reservation was refused"),
+    "windows": ("goal", "refused E.* its token 10 sees no token before 4"),
     "state": ("state", "A needs the state after its own token 0. It has no slot"),
-    "in-flight": ("crash", "finish raised"),  # it has scheduled one chunk twice
-    "resend": ("hit", "Expected: at most 7\nActual: 8"),
-    "tenants": ("hit", "C reused too much"),
+    "in-flight": ("crash", "schedule gave A0-5, but A has a chunk in flight"),
+    "resend": ("hit", "B reused 8 tokens, and should have reused at most 7"),
+    "tenants": ("hit", "C reused 4 tokens, and should have reused at most 0"),
     "twins": ("rows", "D reads the wrong row for its token 0. .* the row is C"),
-    "lost-rows": ("crash", "A needs a cell for its token 3, but its table has no entry 0"),
+    "lost-rows": ("crash", "token 3, but its table has no entry 0. .* 7, its token 9 still sees"),
     "hybrid": ("state", "after its own token 11. .* after A7"),
     "overwritten": ("rows", r"Expected: the row for token \d+ of B\nActual: .* of A"),
 }
@@ -75,6 +75,9 @@ def test_each_todo_is_shown_and_is_needed_to_pass(name):
     tasks = list(re.finditer(f"# step {number}: ", text))
     assert exercise.starter().count("# TODO: ") == len(tasks) > 1
     assert not re.search(r"# (step \d|from step|end\b)|solutions", exercise.starter())
+    comments = re.sub(r"\n *# (?!TODO)", " ", exercise.starter())
+    assert all(hint.endswith((".", "?")) for hint in re.findall("# TODO: .*", comments))
+    assert not re.search(r"^ *# [a-z]", exercise.solution(), re.MULTILINE)  # the end of a hint
     for task in tasks:  # it is left out as a later step's would be
         without = f"{text[: task.start()]}# step 9: {text[task.end() :]}"
         result = last_mark(name, sources.cut(without, number, solved=True), examples=2)
@@ -135,12 +138,17 @@ def test_a_lazy_answer_fails(name, source):
 @pytest.mark.parametrize(
     ("name", "right", "wrong", "said"),
     [
-        ("attention", " / self.dim**0.5", "", "wrong result for A's token 1"),
-        ("pages", "(start + count - 1)", "(start + count)", "refused"),
+        ("attention", " / self.dim**0.5", "", "A's token 1, counting from 0. Its scores were not"),
+        (
+            "pages",
+            "(start + count - 1)",
+            "(start + count)",
+            "needs: 0. Pages that no table lists: 0",
+        ),
         ("forking", "dict(old.table)", "old.table", "B reads the wrong row"),
         ("forking", "(table[number], page)", "(page, table[number])", "reads the wrong row"),
-        ("forking", "self.pool.refs[table[first]] > 1", "True", "refused"),
-        ("hashes", "digest(name, ", "digest(sequence.salt, sequence.lora, ", "reused too much"),
+        ("forking", "self.pool.refs[table[first]] > 1", "True", "refused C, though there is room"),
+        ("hashes", "digest(name, ", "digest(sequence.salt, sequence.lora, ", "reused at most 4"),
         ("eviction", "del self.by_name[self.names.pop(evicted)]", "pass", "reads the wrong row"),
         ("eviction", "self.running[-1]", "self.running[0]", "and also preempted it"),
         ("windows", "length + 1 - self.window", "length + 2 - self.window", "needs a cell"),
@@ -149,6 +157,45 @@ def test_a_lazy_answer_fails(name, source):
 )
 def test_a_common_mistake_is_explained(name, right, wrong, said):
     assert said in last_mark(name, edited(name, right, wrong), examples=8).problem
+
+
+RETURNS_ONLY = "        return 4 * len(sequence.table)\n        prompt[:"
+
+
+@pytest.mark.parametrize(
+    ("name", "right", "wrong", "said"),
+    [
+        ("hashes", "(sequence.salt, s", "(str(sequence.salt) + '%s' % s", "at most 0"),
+        ("hashes", "        sequence.tokens = prompt[:", RETURNS_ONLY, "but length('B') is 0"),
+        ("eviction", "self.waiting.insert(0, victim)", "pass", "B never ended. schedule gives no"),
+        ("eviction", "self.cache.reuse(", "(", "B's first chunk began at its token 0"),
+        ("eviction", "start + self.chunk_size]", "]", "A0-13, which is longer than chunk_size"),
+        ("windows", "length + 1 - self.window", "length - self.window", "refused E"),
+        ("windows", "    " * 5 + "self.pool.hold(", "    " * 5 + "(", "B reads the wrong row"),
+        ("state", "self.states.hold(self.source[new])", "pass", "slot 0, which still has B's"),
+        ("state", "self.states.drop(self.source[seq])", "pass", "Slots that nobody holds: 15"),
+        ("in-flight", "add(seq)\n            return", "copy()", "A was released while"),
+        ("in-flight", "Chunk(seq, start,", "(seq, start,", "A chunk has .seq, .start"),
+    ],
+)
+def test_a_drill_shows_a_subtle_mistake_before_any_random_run(name, right, wrong, said):
+    source = edited(name, right, wrong)
+    result = last_mark(name, source, examples=1)
+    assert "random runs" not in result.goal
+    assert said in result.problem
+
+
+def test_a_wrong_mask_is_told_which_tokens_it_saw():
+    sees_all = "return [base.attend(self, seq, query[None])[0] for query in q]"
+    source = EXERCISES["attention"].solution()
+    source += f"base = Cache\nclass Cache(base):\n  def attend(self, seq, q):\n    {sees_all}\n"
+    assert "It saw tokens 0 to 2, and should see token 0." in last_mark("attention", source).problem
+
+
+def test_a_picture_gives_the_sizes_and_names_the_salt_and_adapter():
+    picture = last_mark("tenants", EXERCISES["tenants"].starter()).picture
+    assert picture.startswith("Cache(pages=8, page_size=4)\n")
+    assert "salt=None, lora='x') -> 4" in picture
 
 
 OTHERS = """

@@ -94,7 +94,10 @@ class Pool:
 
 @dataclass
 class Sequence:
-    """Its committed tokens, and its block table: token `i` is in page `table[i // page_size]`."""
+    """Its committed tokens, and its block table: token `i` is in page `table[i // page_size]`.
+
+    The table is a dict with the keys 0, 1, 2 and so on, so that step 6 can remove early entries.
+    """
 
     tokens: list[int] = field(default_factory=list)
     table: dict[int, int] = field(default_factory=dict)
@@ -131,17 +134,20 @@ class Cache:
         Return the (from, to) pages that the engine must copy first. If the tokens do not fit,
         raise CacheFullError and change nothing.
         """
-        # step 2: Add only the pages that are missing. Nothing needs copying yet, so return [].
+        # step 2: Add only the pages that are missing. The last page may still have room. Nothing
+        # needs copying yet, so return [].
         table, start = self.table(seq), self.length(seq)
         first, last = start // self.page_size, (start + count - 1) // self.page_size
+        # The entries of the table that need a new page
         wanted = [number for number in range(first, last + 1) if number not in table]
-        # step 3: If its last page is partly filled, and shared, it wants a new page there too.
+        # step 3: If its last page is partly filled, and shared, add that entry to `wanted` too.
         if first in table and self.pool.refs[table[first]] > 1:
             wanted.append(first)
         # end
         copies: list[tuple[int, int]] = []
         for number, page in zip(wanted, self.pool.allocate(len(wanted)), strict=True):
-            # step 3: A new page that replaces a shared one starts as its copy. Drop the old one.
+            # step 3: A new page that replaces a shared one starts as its copy. Add that pair to
+            # `copies`, and drop the old page.
             if number in table:
                 copies.append((table[number], page))
                 self.pool.drop(table[number])
@@ -165,7 +171,8 @@ class Cache:
         # step 2: Forget it, and drop its pages.
         table = self.sequences.pop(seq).table
         numbers = sorted(table)
-        # step 5: A prefix's last page is useless without its first. See that it is evicted sooner.
+        # step 5: A prefix's later pages are useless without its earlier ones. Drop them in an order
+        # that has the later ones evicted first.
         numbers.reverse()
         # end
         for number in numbers:

@@ -25,7 +25,9 @@ class Chunk:
 class Scheduler:
     """Decides what each pass computes. A request has a sequence in the cache while it is running.
 
-    The engine calls `schedule`, runs that pass, and then calls `finish` for each of its chunks.
+    The engine calls `submit` when a request comes, and `cancel` if its client goes. It calls
+    `schedule`, runs that pass in the pages that `cache.table` gives, and then calls `finish` for
+    each of the pass's chunks. A chunk has at most `chunk_size` tokens.
     """
 
     def __init__(self, cache: Cache, chunk_size: int) -> None:
@@ -34,11 +36,13 @@ class Scheduler:
         self.waiting: list[str] = []  # the next to run first
         self.running: list[str] = []  # the oldest first
         # from step 8
+        # The engine now calls `schedule` again while a pass runs, and passes finish in any order.
         self.in_flight: set[str] = set()  # those with a chunk that is scheduled and not finished
         self.cancelled: set[str] = set()  # those in flight whose clients have gone
         # end
 
     def submit(self, seq: str, prompt: list[int], max_tokens: int) -> None:
+        """A request comes. Its answer ends after exactly `max_tokens` tokens."""
         self.requests[seq] = Request(prompt, max_tokens)
         self.waiting.append(seq)
 
@@ -93,7 +97,10 @@ class Scheduler:
         # end
 
     def finish(self, chunk: Chunk, sampled: int) -> int | None:
-        """A chunk has been computed. Return the token for its client, if there is one."""
+        """A chunk has been computed, and the model chose `sampled` to follow its last token.
+
+        Return that token for the client, or None if it is no part of the answer.
+        """
         seq = chunk.seq
         # step 8: It is no longer in flight. If it was cancelled meanwhile, end it and return None.
         self.in_flight.remove(seq)

@@ -11,7 +11,7 @@ class WindowCache(Cache):
         self.window = window
 
     def first_needed(self, length: int) -> int:
-        """The number of the first page that a sequence of this length needs in order to go on."""
+        """The first entry of its table that a sequence of this length needs in order to go on."""
         # step 6: Its next token has the index `length`. Which is the first token that it sees?
         return max(length + 1 - self.window, 0) // self.page_size
         # end
