@@ -181,6 +181,12 @@ def are_alike(before: Part, after: Part) -> bool:
     return is_within or values.timeless(shorter) == values.timeless(longer)
 
 
+def _are_mostly_equal(before: Part, after: Part) -> bool:
+    old, new = before.text, after.text
+    common = common_length(old, new) + common_length(old[::-1], new[::-1])
+    return before.role == after.role and common > 0.7 * max(len(old), len(new))
+
+
 def _goes_on(last: Part, rest: Sequence[Part]) -> bool:
     return rest[0].text.startswith(last.text) and (len(rest) > 1 or rest[0] is not last)
 
@@ -204,7 +210,11 @@ def _pairs(
         is_anchored = olds.stop < len(old) or is_answered
         in_place = is_anchored and [old[at].role for at in olds] == [new[at].role for at in news]
         for before, after in zip(olds, news, strict=False):
-            if not (tag == "equal" or in_place or are_alike(old[before], new[after])):
+            follows_answer = before > 0 and old[before - 1].role == "assistant"
+            is_reworded = follows_answer and _are_mostly_equal(old[before], new[after])
+            if not (
+                tag == "equal" or in_place or is_reworded or are_alike(old[before], new[after])
+            ):
                 replacing.update(news)
                 break
             pairs[before] = after

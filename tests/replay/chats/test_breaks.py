@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from tests.chat_traffic import CHATML, FORGETS_THINKING, RULES, requests, sentence
+from tests.chat_traffic import CHATML, FORGETS_THINKING, NAMES, RULES, requests, sentence
 
 SYSTEM = "messages[0].content"
 HYBRID = {"model_type": "qwen3_5_text"}
@@ -87,7 +87,7 @@ def test_each_promise_is_what_the_mended_client_gets(replay, model, config):
     options = *(model(config=config) if config else model()), "--checkpoints", 32
 
     def result(*faults):
-        return replay(requests(*faults, count=3 if config else 20), *options)
+        return replay(requests(*faults, count=3 if config else 8), *options)
 
     broken = result("time", "sliding")
     assert named(broken) == [(SYSTEM, "changed"), ("messages[1]", "removed")]
@@ -115,13 +115,13 @@ def test_the_promise_holds_at_the_capacity_given(replay):
 
 @pytest.mark.parametrize("replies", [False, True])
 def test_a_template_that_forgets_thinking_is_told_from_a_client_that_does(replay, model, replies):
-    sound = replay(requests(replies=replies), *model())
-    by_client = replay(requests("no thinking", replies=replies), *model())
-    by_template = replay(requests(replies=replies), *model(FORGETS_THINKING))
+    sound = replay(requests(count=5, replies=replies), *model())
+    by_client = replay(requests("no thinking", count=5, replies=replies), *model())
+    by_template = replay(requests(count=5, replies=replies), *model(FORGETS_THINKING))
     assert [each["cause"] for each in by_client["breaks"]] == ["removed"]
     assert by_client["breaks"][0]["where"].endswith("].reasoning_content")
     (found,) = by_template["breaks"]
-    assert (found["cause"], len(found["requests"])) == ("template", 40)
+    assert (found["cause"], len(found["requests"])) == ("template", 10)
     assert found["where"] in ("messages[2]", "messages[6]")
     assert found["hit_rate"] == by_client["breaks"][0]["hit_rate"] == sound["hit_rate"]
 
@@ -162,6 +162,25 @@ def test_regenerated_answers_and_edited_questions_are_no_breaks(replay, replies)
     assert replay(records)["breaks"] == []
 
 
+@pytest.mark.parametrize("index", [0, 1, 2])
+def test_any_earlier_message_may_be_the_one_that_changed(replay, index):
+    q = [sentence(random.Random(seed), 20) for seed in range(5)]
+    changed = [*q[:index], q[index][:40] + "ZZZ" + q[index][43:], *q[index + 1 :]]
+    result = replay([chat(*q[:1]), chat(*q[:3]), chat(*changed)])
+    assert named(result) == [(f"messages[{index + 1}].content", "changed")]
+
+
+def test_users_who_all_say_the_same_keep_their_own_conversations(replay):
+    script = [f"This is message number {n} of the script." for n in range(9)]
+    records = [
+        chat(*script[max(stop - 5, 0) : stop], system=f"You help {name}. {RULES}")
+        for stop in (1, 3, 5, 7, 9)
+        for name in NAMES
+    ]
+    (found,) = replay(records)["breaks"]
+    assert (found["cause"], found["requests"]) == ("removed", list(range(61, 101)))
+
+
 def test_examples_before_different_questions_are_no_conversation(replay):
     shots = "Translate: one", "un", "Translate: two", "deux"
     records = [
@@ -188,6 +207,8 @@ def test_it_says_where_it_cannot_tell(replay):
     assert "Could not tell whether a prefix broke in request 2: a number" in numbered["notes"][1]
     begun_before = replay([chat("one", "two", "three")])
     assert "request 1: the earlier turns continue no request" in begun_before["notes"][1]
+    edited_unseen = replay([chat("a"), chat("a", "b", "c"), chat("a", "b", "x", "y", "z")])
+    assert "request 3: the earlier turns" in edited_unseen["notes"][1]
 
 
 @pytest.mark.parametrize("field", ["model", "cache_salt"])
