@@ -3,31 +3,23 @@
 import argparse
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import kvcache as kv
 from kvcache._util.inputs import MAX_ID, integer
 from kvcache.cli import options, output, plan_log, plan_report
-from kvcache.models.fields import Architecture
-from kvcache.models.llama_cpp import Server, plan_llama_cpp
+from kvcache.cli.plan_engines import CONTEXTS, ENGINES, Engine, contexts_up_to
 from kvcache.models.sizes import longest_context
-from kvcache.models.sources import architecture
-from kvcache.tensors.formats.table import FORMATS
+from kvcache.models.sources import any_architecture
 
-_CONTEXTS = (4096, 16_384, 65_536, 262_144)
-_SERVER_OPTIONS = ("slots", "kv_unified", "ubatch_size", "swa_full")
+_ENGINE_OPTIONS = tuple(dict.fromkeys(name for each in ENGINES.values() for name in each.OPTIONS))
 _MODEL_OPTIONS = (
-    "model",
-    "context",
-    "sequences",
-    "checkpoints",
-    "budget",
-    "weights",
-    "engine",
-    "plot",
-    "exact_recent",
-    *_SERVER_OPTIONS,
+    *("model", "context", "sequences", "budget", "weights", "reserve", "engine", "plot"),
+    *("draft_tokens", *_ENGINE_OPTIONS),
+)
+_COUNTS = (
+    *("context", "sequences", "slots", "checkpoints", "draft_tokens", "tensor_parallel"),
+    *("block_size", "max_num_batched_tokens", "ubatch_size"),
 )
 
 
@@ -38,22 +30,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--context",
         type=options.count,
         metavar="N",
-        help="the capacity in tokens (default: the model's)",
+        help="the capacity in tokens; in vllm and sglang, one request's (default: the model's)",
     )
     options.add_cache_types(parser)
     add("--sequences", type=options.count, metavar="N", help="live sequences (default: 1)")
-    add("--checkpoints", type=any_count, metavar="N", help="kept checkpoints (default: 8)")
+    add(
+        "--checkpoints",
+        type=any_count,
+        metavar="N",
+        help="kept checkpoints (default: 8; in llama.cpp, 32 a slot)",
+    )
+    add("--draft-tokens", type=any_count, metavar="N", help="drafts checked in each step")
+    add("--tensor-parallel", type=options.count, metavar="N", help="GPUs; sizes are then for each")
     add(
         "--budget",
         type=options.size,
         metavar="SIZE",
-        help="the memory for weights and cache, such as 12GiB",
+        help="one device's memory for weights and cache, such as 12GiB",
     )
     add("--weights", type=options.size, metavar="SIZE", help="their size (default: a GGUF file's)")
     add(
+        "--reserve", type=options.size, metavar="SIZE", help="the room to leave for compute buffers"
+    )
+    add(
         "--engine",
         type=str.lower,
-        choices=["kvcache", "llama.cpp"],
+        choices=list(ENGINES),
         help="whose sizes (default: kvcache)",
     )
     add("--plot", metavar="FILE", help="draw memory against context, as .png, .svg or .pdf")
@@ -68,57 +70,62 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--ubatch-size", type=options.count, metavar="N", help="its micro-batch (default: 512)")
     add("--swa-full", action="store_true", default=None, help="keep windows as long as the context")
+    add(
+        "--cache-ram",
+        type=_size_or_mebibytes,
+        metavar="SIZE",
+        help="its prompt cache (default: 8GiB)",
+    )
+
+    add = parser.add_argument_group("with --engine vllm or sglang").add_argument
+    add(
+        "--block-size",
+        "--page-size",
+        type=options.count,
+        metavar="N",
+        help="tokens in a block (default: the engine's)",
+    )
+    add(
+        "--max-num-batched-tokens",
+        type=options.count,
+        metavar="N",
+        help="vLLM's batch (default: 8,192)",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.log is not None:
-        given = [n for n in _MODEL_OPTIONS if getattr(arguments, n) is not None]
-        if given:
-            name = "MODEL" if given[0] == "model" else f"--{given[0].replace('_', '-')}"
+        if given := [name for name in _MODEL_OPTIONS if getattr(arguments, name) is not None]:
+            name = "MODEL" if given[0] == "model" else _flag(given[0])
             raise kv.InvalidInputError(f"--log reports what was allocated, and takes no {name}")
         return plan_log.run(arguments)
-    if arguments.model is None:
-        raise kv.InvalidInputError("give a MODEL, or --log FILE")
-    if arguments.weights is not None and arguments.budget is None:
-        raise kv.InvalidInputError("--weights counts against a --budget; give that too")
-
-    server = _server(arguments)
-    sequences = arguments.slots or arguments.sequences or 1
-    settings = options.cache_types(arguments) | {"sequences": sequences}
-    if arguments.checkpoints is not None:
-        settings["checkpoints"] = arguments.checkpoints
-    for name in ("context", "sequences", "slots"):
-        integer(f"--{name}", getattr(arguments, name) or 1, 1, MAX_ID)
-    model = architecture(arguments.model)
-    engine = arguments.engine or "kvcache"
-    planner = (
-        functools.partial(plan_llama_cpp, model, server=server)
-        if server
-        else functools.partial(kv.plan, model.layers)
-    )
-    context = arguments.context or model.context or _CONTEXTS[0]
-    chosen = planner(context, **settings)
-    sizers = _sizers(planner, settings)
+    name = arguments.engine or "kvcache"
+    _require_consistent(arguments, name)
+    model = any_architecture(arguments.model)
+    engine = ENGINES[name](model, arguments)
+    context = arguments.context or model.context or CONTEXTS[0]
+    chosen = engine.plan(engine.k, engine.v, context)
+    formats = _working_formats(engine)
+    sizers = {label: functools.partial(_nbytes, engine, *pair) for label, pair in formats.items()}
 
     result = {
         "model": arguments.model,
         "family": model.family,
         "assumed": model.assumed,
-        "engine": engine,
+        "engine": name,
         "context": context,
+        **_breakdown(engine, chosen),
+        **engine.details(context),
+        "notes": engine.notes(context),
     }
-    if server:
-        result["server"] = dataclasses.asdict(server)
-    result |= _breakdown(model, chosen, settings["sequences"])
-    if not {"k", "v"} & set(settings):
-        contexts = [*(n for n in _CONTEXTS if n < context), context]
+    if not (arguments.cache_type or arguments.cache_type_k or arguments.cache_type_v):
+        contexts = contexts_up_to(context)
         result["table"] = {
             "contexts": contexts,
-            "bytes": {n: list(map(at, contexts)) for n, at in sizers.items()},
+            "bytes": {label: list(map(at, contexts)) for label, at in sizers.items()},
         }
     if arguments.budget is not None:
-        weights = model.weight_bytes if arguments.weights is None else arguments.weights
-        result["budget"] = _budget(arguments.budget, weights, sizers, chosen.nbytes, context)
+        result["budget"] = _budget(arguments, engine, formats, context)
     if arguments.plot is not None:
         plan_report.plot(arguments.plot, result, sizers)
     if arguments.json:
@@ -128,47 +135,64 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _server(arguments: argparse.Namespace) -> Server | None:
-    if arguments.engine != "llama.cpp":
-        if given := [name for name in _SERVER_OPTIONS if getattr(arguments, name) is not None]:
-            raise kv.InvalidInputError(f"--{given[0].replace('_', '-')} needs --engine llama.cpp")
-        return None
-    if arguments.slots and arguments.sequences:
-        raise kv.InvalidInputError("--slots and --sequences both count the slots; give one")
-    unified = not arguments.slots if arguments.kv_unified is None else arguments.kv_unified
-    return Server(unified, arguments.ubatch_size or Server.ubatch_size, bool(arguments.swa_full))
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
-def _sizers(
-    planner: Callable[..., kv.Plan], settings: dict[str, Any]
-) -> dict[str, Callable[[int], int]]:
-    """Bytes as a function of the context, for each format that can work and for a chosen mix."""
-    k, v = settings.get("k", "f16"), settings.get("v", "f16")
-    pairs = {name: (name, name) for name in FORMATS} | ({f"{k}/{v}": (k, v)} if k != v else {})
+def _size_or_mebibytes(text: str) -> int:
+    """llama-server takes a bare number as MiB."""
+    return options.size(f"{text}MiB" if text.strip().isdigit() else text)
 
-    def nbytes(k: str, v: str, context: int) -> int:
-        return planner(context, **settings | {"k": k, "v": v}).nbytes
 
-    sizers: dict[str, Callable[[int], int]] = {}
-    for name, (k, v) in pairs.items():
-        sizer = functools.partial(nbytes, k, v)
+def _require_consistent(arguments: argparse.Namespace, engine: str) -> None:
+    if arguments.model is None:
+        raise kv.InvalidInputError("give a MODEL, or --log FILE")
+    for name in ("weights", "reserve"):
+        if getattr(arguments, name) is not None and arguments.budget is None:
+            raise kv.InvalidInputError(f"--{name} counts against a --budget; give that too")
+    for name in _COUNTS:
+        integer(_flag(name), getattr(arguments, name) or 0, 0, MAX_ID)
+    for name in _ENGINE_OPTIONS:
+        is_off = name == "exact_recent" and arguments.exact_recent == 0
+        if not (getattr(arguments, name) is None or is_off or name in ENGINES[engine].OPTIONS):
+            takers = " or ".join(n for n, each in ENGINES.items() if name in each.OPTIONS)
+            raise kv.InvalidInputError(f"{_flag(name)} needs --engine {takers}")
+
+
+def _nbytes(engine: Engine, k: str, v: str, context: int) -> int:
+    return engine.plan(k, v, context).nbytes
+
+
+def _working_formats(engine: Engine) -> dict[str, tuple[str, str]]:
+    """Those of keys and of values, for each format that can work and for a chosen mix."""
+    pairs = {name: (name, name) for name in engine.formats}
+    if engine.k != engine.v:
+        pairs[f"{engine.k}/{engine.v}"] = engine.k, engine.v
+    working = {}
+    for label, pair in pairs.items():
         try:
-            sizer(1)
+            engine.plan(*pair, 1)
         except kv.KVCacheError:  # it cannot take this head size, or this engine lacks it
             continue
-        sizers[name] = sizer
-    return sizers
+        working[label] = pair
+    return working
 
 
-def _breakdown(model: Architecture, plan: kv.Plan, sequences: int) -> dict[str, Any]:
-    growing = (pool.nbytes // pool.size for pool in plan.pools if pool.kind is kv.PoolKind.FULL)
+def _breakdown(engine: Engine, plan: kv.Plan) -> dict[str, Any]:
+    growing = (
+        pool.nbytes / (pool.size * getattr(pool, "tokens_per_row", 1))
+        for pool in plan.pools
+        if pool.kind is kv.PoolKind.FULL
+    )
     return {
-        "trained_context": model.context,
-        "layers": len(model.layers),
-        "sequences": sequences,
+        "trained_context": engine.model.context,
+        "layers": len(engine.model.layers),
+        "sequences": engine.sequences,
+        "tensor_parallel": engine.gpus,
+        "draft_tokens": engine.drafts,
         "total_bytes": plan.nbytes,
         "checkpoint_bytes": plan.checkpoint_bytes,
-        "bytes_per_token": sum(growing),
+        "bytes_per_token": round(sum(growing)),
         "pools": [
             {
                 name: value
@@ -181,22 +205,30 @@ def _breakdown(model: Architecture, plan: kv.Plan, sequences: int) -> dict[str, 
 
 
 def _budget(
-    budget: int,
-    weights: int | None,
-    sizers: dict[str, Callable[[int], int]],
-    chosen: int,
-    context: int,
+    arguments: argparse.Namespace, engine: Engine, formats: dict[str, tuple[str, str]], context: int
 ) -> dict[str, Any]:
-    room = budget - (weights or 0)
+    """The budget is one GPU's, which has an equal share of the weights."""
+    weights = engine.model.weight_bytes if arguments.weights is None else arguments.weights
+    weights = weights and -(-weights // engine.gpus)
+    reserve = arguments.reserve
+    if reserve is None:
+        reserve = engine.reserve(arguments.budget, counts_weights=weights is not None)
+    room = arguments.budget - (weights or 0) - reserve
+
+    def fit(k: str, v: str) -> dict[str, int]:
+        spill = max(engine.needed(k, v, context) - room, 0)
+        return {"spill_bytes": spill, **engine.capacity(k, v, room, context)}
+
+    def longest(k: str, v: str) -> int | None:
+        return longest_context(functools.partial(engine.needed, k, v), room)
+
     return {
-        "budget_bytes": budget,
+        "budget_bytes": arguments.budget,
         "weight_bytes": weights,
-        "spill_bytes": max(chosen - room, 0),
+        "reserve_bytes": reserve,
+        **fit(engine.k, engine.v),
         "formats": {
-            name: {
-                "longest_context": longest_context(at, room),
-                "spill_bytes": max(at(context) - room, 0),
-            }
-            for name, at in sizers.items()
+            label: {"longest_context": longest(*pair), **fit(*pair)}
+            for label, pair in formats.items()
         },
     }

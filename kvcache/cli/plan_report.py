@@ -10,9 +10,11 @@ from kvcache.cli import output, plots
 def show(plan: Mapping[str, Any]) -> None:
     count, trained = plan["sequences"], plan["trained_context"]
     output.say(f"{plan['model']}: {plan['family']}, {plan['layers']} layers")
-    output.say(
-        f"{plan['context']:,} tokens and {count:,} sequence{'s' * (count > 1)}, in {plan['engine']}"
-    )
+    load = f"{plan['context']:,} tokens and {_counted(count, 'sequence')}"
+    if "block_size" in plan:
+        load = f"{_counted(count, 'request')} of {plan['context']:,} tokens"
+    gpus = plan["tensor_parallel"]
+    output.say(f"{load}, in {plan['engine']}" + f", on each of {gpus:,} GPUs" * (gpus > 1))
     if plan["assumed"]:
         output.say(
             f"{plan['family']} is not a known type. Its layers are assumed from its sizes, "
@@ -22,9 +24,11 @@ def show(plan: Mapping[str, Any]) -> None:
         output.say(f"Each slot has its own cache, for 1/{count:,} of those tokens.")
     if trained and plan["context"] > trained:
         output.say(f"That is more than the {trained:,} tokens that the model was trained for.")
+    for note in plan["notes"]:
+        output.say(note)
     output.say()
     rows = [
-        [pool["kind"], "/".join(pool["formats"]), len(pool["layers"]), pool["size"], *_sizes(pool)]
+        [_kind(pool), "/".join(pool["formats"]), len(pool["layers"]), pool["size"], *_sizes(pool)]
         for pool in plan["pools"]
     ]
     output.table(["pool", "format", "layers", "cells or slots", "each", "size"], rows, left=2)
@@ -37,41 +41,93 @@ def show(plan: Mapping[str, Any]) -> None:
         output.say()
         header = ["format", *(f"{context:,}" for context in table["contexts"])]
         output.table(header, ([name, *map(describe, row)] for name, row in table["bytes"].items()))
+    if "host" in plan:
+        output.say()
+        _show_host(plan["host"], count)
     if "budget" in plan:
         output.say()
-        _show_budget(plan["budget"], plan["context"], trained)
+        _show_budget(plan)
 
 
 def _sizes(pool: Mapping[str, Any]) -> list[str]:
     return [describe(pool["nbytes"] // pool["size"]), describe(pool["nbytes"])]
 
 
-def _show_budget(budget: Mapping[str, Any], context: int, trained: int | None) -> None:
+def _kind(pool: Mapping[str, Any]) -> str:
+    tokens = pool.get("tokens_per_row")
+    return f"compressed {tokens}:1" if tokens else str(pool["kind"])
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _show_host(host: Mapping[str, Any], slots: int) -> None:
+    most = host["checkpoints"]
+    if most:
+        total = describe(host["all_checkpoints_bytes"])
+        output.say(
+            f"In the host's memory, each slot also keeps up to {_counted(most, 'checkpoint')} of "
+            f"{describe(host['checkpoint_bytes'])}: {total} for {_counted(slots, 'slot')} (see "
+            "--checkpoints)."
+        )
+    if not host["cache_ram_bytes"]:
+        output.say("With no --cache-ram, only the conversations in slots stay warm.")
+        return
+    output.say(
+        f"With {describe(host['cache_ram_bytes'])} of the host's memory as --cache-ram, so many "
+        "conversations stay warm outside the slots:"
+    )
+    output.say()
+    header = ["tokens", "after one turn", "warm", "with all checkpoints", "warm"]
+    rows = [
+        [
+            each["tokens"],
+            *(describe(each["first_turn_bytes"]), each["first_turn_warm"]),
+            *(describe(each["most_bytes"]), each["least_warm"]),
+        ]
+        for each in host["conversations"]
+    ]
+    if not most:
+        header, rows = ["tokens", "each", "warm"], [row[:3] for row in rows]
+    output.table(header, rows, left=0)
+
+
+def _show_budget(plan: Mapping[str, Any]) -> None:
     def verdict(spill: int) -> str:
         return f"spills by {describe(spill)}" if spill else "fits"
 
     def longest(tokens: int | None) -> str:
         return "any" if tokens is None else f"{tokens:,}" if tokens else "none"
 
-    weights = budget["weight_bytes"]
+    budget, context, trained = plan["budget"], plan["context"], plan["trained_context"]
+    weights, reserve = budget["weight_bytes"], budget["reserve_bytes"]
+    each = " on each GPU" * (plan["tensor_parallel"] > 1)
     less = (
         "with no weights counted (give --weights)"
         if weights is None
         else f"less {describe(weights)} of weights"
     )
+    left = f"and with {describe(reserve) if reserve else 'nothing'} left for compute buffers"
     output.say(
-        f"In {describe(budget['budget_bytes'])}, {less}, this cache "
+        f"In {describe(budget['budget_bytes'])}{each}, {less}, {left} (see --reserve), this cache "
         f"{verdict(budget['spill_bytes'])}."
     )
+    counts = ["tokens", "requests"] if "requests" in budget else []
+    if counts:
+        output.say(
+            f"That memory holds {budget['tokens']:,} tokens as the engine counts them, and "
+            f"{_counted(budget['requests'], 'request')} of {context:,} tokens at once."
+        )
     output.say()
     rows = (
-        [n, longest(f["longest_context"]), verdict(f["spill_bytes"])]
-        for n, f in budget["formats"].items()
+        [name, longest(f["longest_context"]), verdict(f["spill_bytes"]), *(f[x] for x in counts)]
+        for name, f in budget["formats"].items()
     )
-    output.table(["format", "longest context", f"at {context:,}"], rows)
-    output.say()
-    limit = f" The model was trained for {trained:,} tokens." if trained else ""
-    output.say(f"Leave room for the engine's compute buffers, which are not counted.{limit}")
+    output.table(["format", "longest context", f"at {context:,}", *counts], rows)
+    if trained:
+        output.say()
+        output.say(f"The model was trained for {trained:,} tokens.")
 
 
 def plot(path: str, plan: Mapping[str, Any], sizers: Mapping[str, Callable[[int], int]]) -> None:
@@ -83,8 +139,8 @@ def plot(path: str, plan: Mapping[str, Any], sizers: Mapping[str, Callable[[int]
         for sizes, names in lines.items():
             axes.plot(contexts, [size / 2**30 for size in sizes], label=", ".join(names))
         if budget := plan.get("budget"):
-            room = max(budget["budget_bytes"] - (budget["weight_bytes"] or 0), 0)
-            axes.axhline(room / 2**30, color="black", linestyle="--", label="budget, less weights")
+            room = budget["budget_bytes"] - (budget["weight_bytes"] or 0) - budget["reserve_bytes"]
+            axes.axhline(max(room, 0) / 2**30, color="black", linestyle="--", label="room for it")
         axes.set_title(f"{output.plain(plan['model'])[-60:]} in {plan['engine']}", parse_math=False)
         axes.set(xlabel="context, tokens", ylabel="cache, GiB", xlim=(0, None), ylim=(0, None))
         axes.xaxis.set_major_formatter("{x:,.0f}")

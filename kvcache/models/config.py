@@ -8,11 +8,12 @@ from kvcache.errors import InvalidInputError, UnsupportedError
 from kvcache.models.config_layers import ConfigReader
 from kvcache.models.families import FAMILIES
 from kvcache.models.family import Family, Positions
-from kvcache.models.fields import Architecture
+from kvcache.models.fields import MAX_LAYERS, Architecture
 from kvcache.models.refusals import REFUSED
 from kvcache.models.ropes import reach_of
 
 _INSIDE = ("thinker_config", "text_config", "llm_config", "language_config")
+_STATE_DTYPES = ("mamba_ssm_dtype", "mamba_ssm_cache_dtype")
 _NOT_A_DECODER = re.compile("Masked|Classification|QuestionAnswering|(?i:bert)|ViT|VisionModel")
 
 
@@ -29,8 +30,18 @@ def from_config(config: Mapping[str, Any]) -> Architecture:
     reach = reach_of(scaling, context) if isinstance(scaling, Mapping) else context
     fields.skip_if_at_least("sliding_window", reach)  # then it does not matter which layers have it
     fields.require_understood(name, assumed)
+    drafting = "num_nextn_predict_layers", "mtp_num_hidden_layers"
     return Architecture(
-        name, tuple(layers), context, None if family.streams else reach, assumed=assumed
+        name,
+        tuple(layers),
+        context,
+        None if family.streams else reach,
+        assumed=assumed,
+        compressed=tuple(reader.compressed),
+        mtp_layers=min(fields.size(*drafting, default=0, least=0), MAX_LAYERS),
+        heads=reader.heads,
+        indexers=reader.indexers,
+        state_dtypes={key: values[key] for key in _STATE_DTYPES if values.get(key)},
     )
 
 

@@ -8,9 +8,9 @@ from typing import Any
 from kvcache._util import inputs
 from kvcache.errors import InvalidInputError, UnsupportedError
 from kvcache.layers import Attention, Layer, Parallel, Rope, Shared
-from kvcache.models import patterns
+from kvcache.models import compressed, patterns
 from kvcache.models.family import SIZES, Family, Positions
-from kvcache.models.fields import MAX_LAYERS, POSITION_FIELDS, Fields
+from kvcache.models.fields import MAX_LAYERS, POSITION_FIELDS, Compressed, Fields
 from kvcache.models.patterns import (
     CHUNKED,
     FULL,
@@ -25,13 +25,17 @@ from kvcache.models.ropes import NO_ROTATION, rope_from
 
 _SPELLINGS = {"attention": FULL, "mamba": LINEAR, "conv": LINEAR, "moe": NOTHING}
 _SPELLINGS["deepseek_sparse_attention"] = INDEXED
+_SPELLINGS |= dict.fromkeys([compressed.SPARSE, compressed.HEAVY], SLIDING)
 _ROW_SIZES = ("num_key_value_heads", "head_dim", "v_head_dim", "kv_lora_rank", "qk_rope_head_dim")
 _QUERY_SIZES = re.compile("num_attention_heads|qk_nope_head_dim|q(k)?_head_dim")
 _LOCAL_THETAS = ("rope_local_base_freq", "swa_rope_theta")
 
 
 class ConfigReader:
-    """Owns `fields`, which afterwards knows what was left unread."""
+    """Owns `fields`, which afterwards knows what was left unread.
+
+    `layers` also finds the `compressed` rows, and the size of each of the `indexers`' keys.
+    """
 
     def __init__(self, name: str, family: Family, values: Mapping[str, Any]) -> None:
         self._name, self._family, self._values = name, family, values
@@ -46,6 +50,9 @@ class ConfigReader:
             renamed[usual] = family.defaults.get(usual)  # transformers reads only its own name
         self._model = _with_sizes(name, fields.with_values(renamed), family)
         """The settings under their usual names. A layer may differ from them."""
+        self.heads = self._model.size("num_attention_heads")
+        self.compressed: list[Compressed] = []
+        self.indexers: dict[int, int] = {}
         self._skip_repeats()
 
     def layers(self) -> list[Layer]:
@@ -62,7 +69,9 @@ class ConfigReader:
         layers = [self._layer(n, kind, rotating[n]) for n, kind in enumerate(kinds)]
         if "num_kv_shared_layers" in family.defaults:
             return patterns.with_sharing(layers, kinds, model.size("num_kv_shared_layers", least=0))
-        return layers
+        if family.compression:
+            layers, self.compressed = family.compression(model, layers, self._indexers)
+        return family.loop(model, layers) if family.loop else layers
 
     def _has(self, feature: str) -> bool:
         return feature in self._family.defaults
@@ -95,6 +104,10 @@ class ConfigReader:
             model.listed(*lists, count=count)
         kinds = [_SPELLINGS.get(str(kind), str(kind)) for kind in listed or implied]
         inputs.integer("the number of layers", len(kinds), 1, MAX_LAYERS)
+        if self._family.compression:  # whose indexers' keys are no part of the rows
+            return [FULL if kind == INDEXED else kind for kind in kinds]
+        if {compressed.SPARSE, compressed.HEAVY} & set(map(str, listed or ())):
+            raise UnsupportedError(f"layer_types has compressed layers, which {self._name} lacks")
         return [*kinds[:-1], FULL] if self._has("global_head_dim") else kinds
 
     def _layer(self, number: int, kind: str, rotates: object) -> Layer:
@@ -114,6 +127,8 @@ class ConfigReader:
             own = own.with_values({"layer_rope_theta": rotates})
         rows = replace(self._rows(own, kind, bool(rotates)), window=window, chunk=chunk)
         indexer = own.size("index_head_dim") if kind == INDEXED and self._indexers[number] else 0
+        if indexer:
+            self.indexers[number] = indexer
         if (source := self._source(number)) != number:
             return patterns.latent(indexer, 0, None) if indexer else Shared(source)
         rows = patterns.with_indexer(rows, indexer) if indexer else rows

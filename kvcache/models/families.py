@@ -6,7 +6,7 @@ types, and compares what that caches.
 
 from typing import Any
 
-from kvcache.models import orders, states
+from kvcache.models import compressed, loops, orders, states
 from kvcache.models.family import Family, Positions
 from kvcache.models.orders import (
     cycle,
@@ -92,6 +92,19 @@ _QWEN_NEXT: _Settings = {
     "state": states.delta_rule,
     "partial_rotary_factor": 0.25,
 }
+_QWEN_4: _Settings = _QWEN_NEXT | {
+    "compression": compressed.qwen4,
+    "positions": FIXED,
+    "partial_rotary_factor": 1,
+    "idle": "indexer_(n_heads|budget)|heads_per_ngram|number_of_conv_states",
+}
+_DEEPSEEK_4: _Settings = {
+    "order": cycle(SLIDING),
+    "positions": FIXED,
+    "idle": "dspark|engram|candidate|num_hash_layers",
+    "sliding_window": 128,
+    "index_head_dim": 128,
+}
 _MAMBA_2: _Settings = {"state": states.mamba2, "mamba_n_groups": 1, "mamba_d_state": 256}
 _ZAMBA: _Settings = {
     "attention_hidden_size": None,
@@ -105,7 +118,7 @@ _INKLING: _Settings = {
     "state": states.inkling,
     "positions": FIXED,
     "names": {"sliding_window": "sliding_window_size"},
-    "idle": "number_of_conv_states|use_sconv",
+    "idle": "number_of_conv_states|use_sconv|loop_gate_rank",
     "swa_head_dim": 128,
 }
 
@@ -154,7 +167,7 @@ FAMILIES = {
     "granitemoe": Family(32, 4096, 32),
     "granitemoeshared": Family(32, 4096, 32),
     "helium": Family(24, 2560, 20, 20, 128, positions=PAIRS, rope_theta=1e5),
-    "hrm_text": Family(16, 1536, 12, 0, 128, order=orders.hrm, idle="num_layers_per_stack"),
+    "hrm_text": Family(16, 1536, 12, 0, 128, order=orders.hrm, idle="num_layers_per_stack|_cycles"),
     "hunyuan_v1_dense": Family(32, 4096, 32),
     "hunyuan_v1_moe": Family(32, 4096, 32),
     "hunyuan_vl_text": Family(32, 4096, 32, positions=FIXED),
@@ -298,6 +311,23 @@ FAMILIES = {
         kv_source_layers=None),
     "sarvam_mla": Family(32, 4096, 64, positions=PAIRS, **_latent()),
     "youtu": Family(32, 2048, 16, positions=PAIRS, **_latent()),
+    # One row for several tokens
+    "deepseek_v4": Family(43, 4096, 64, 1, 512, compression=compressed.deepseek_v4, **_DEEPSEEK_4),
+    "glm5_next_text": Family(45, 4096, 64, order=period(4, others=LINEAR),
+        state=states.kimi_delta_rule, compression=compressed.glm5_next, positions=NONE,
+        names={"head_dim": "qk_nope_head_dim"}, idle="linear_lower_bound|always_select_tail",
+        **_latent(512, 0), index_head_dim=128, index_kpool=16, linear_num_heads=64),
+    "qwen4_exp_text": Family(40, 2048, 16, 2, 256, **_QWEN_4),
+    "qwen4_moe_text": Family(40, 2048, 16, 2, 256, **_QWEN_4, indexer_head_dim=256,
+        indexer_compress_ratio=4),
+    "qwen4_text": Family(40, 2048, 16, 2, 256, **_QWEN_4, indexer_head_dim=256,
+        indexer_compress_ratio=4),
+    # Layers that run several times
+    "dory": Family(36, 2560, 16, 4, 256, order=period(4), loop=loops.dory, positions=FIXED,
+        sliding_window=1024),
+    "inkling2_loop_text": Family(24, 2304, 24, 8, 128, loop=loops.inkling,
+        **_INKLING,
+        swa_num_key_value_heads=8, sliding_window=1024),
     # Recurrent layers
     "bailing_hybrid": Family(42, 2560, 32, None, 128,
         order=period(6, "layer_group_size", others=LINEAR), state=states.bailing_delta_rule,
@@ -357,6 +387,28 @@ FAMILIES = {
 # Published with code of their own, and so not in transformers
 FAMILIES |= {
     "deepseek": Family(30, 4096, 32),
+    "deepseek_v41_text": Family(
+        43, 4096, 64, 1, 512, compression=compressed.deepseek_v41, **_DEEPSEEK_4
+    ),
+    "iquestloopcoder": Family(80, 5120, 40, 8, 128, loop=loops.loop_coder, positions=FIXED),
+    "nanbeige": Family(
+        32,
+        4096,
+        32,
+        loop=loops.whole("num_loops"),
+        positions=FIXED,
+        idle="loop_loss_weights|skip_loop_final_norm",
+    ),
+    "ouro": Family(
+        32,
+        4096,
+        32,
+        order=_LATER,
+        loop=loops.whole("total_ut_steps"),
+        positions=FIXED,
+        sliding_window=4096,
+        total_ut_steps=4,
+    ),
     "internlm2": Family(32, 4096, 32),
     "kimi_k2": FAMILIES["deepseek_v3"],
     "mimo_v2": FAMILIES["mimo_v2_flash"],

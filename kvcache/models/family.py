@@ -5,6 +5,8 @@ from enum import Enum, auto
 from typing import Any
 
 from kvcache.models import orders
+from kvcache.models.compressed import Compression
+from kvcache.models.loops import Loop
 from kvcache.models.patterns import FULL
 from kvcache.models.states import State
 
@@ -37,6 +39,8 @@ class Family:
             KV heads of 0 mean that each head has its own, whatever the config says.
         order: the kinds of its layers, unless the config has `layer_types`.
         state: what its recurrent layers keep.
+        loop: how it runs layers more than once.
+        compression: its rows that stand for several tokens.
         rotating: which layers apply RoPE, if not all do.
         names: its own name for a field, by the usual one.
         idle: a pattern for its fields that look as if they bear on the cache, and do not.
@@ -50,6 +54,8 @@ class Family:
         *sizes: int | None,
         order: orders.Order | None = None,
         state: State | None = None,
+        loop: Loop | None = None,
+        compression: Compression | None = None,
         positions: Positions = Positions.HALVES,
         rotating: orders.Rotation | None = None,
         names: dict[str, str] | None = None,
@@ -58,6 +64,7 @@ class Family:
         **defaults: Any,
     ) -> None:
         self.order, self.state = order or orders.cycle(FULL), state
+        self.loop, self.compression = loop, compression
         self.positions, self.rotating, self.streams = positions, rotating, streams
         self.names, self.idle = names or {}, idle and re.compile(idle)
         self.defaults: dict[str, Any] = dict(zip(SIZES, sizes, strict=False)) | defaults

@@ -3,12 +3,12 @@
 import re
 import reprlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from kvcache._util import inputs
 from kvcache.errors import InvalidInputError, UnsupportedError
-from kvcache.layers import Layer
+from kvcache.layers import Attention, Layer, attention_layers
 from kvcache.models.idle_windows import shortest_idle, without_windows
 
 MAX_LAYERS = 4096
@@ -20,8 +20,11 @@ _MATTERS = re.compile(
     "index|sparse|compress|attn_layer|alibi|multi_query|local_att|global|per_layer_config|"
     "state_size|recurrent|block_configs|use_cla|use_mla"
 )
+_LOOPS = re.compile("loop|recurs|recurrence|unroll|(^|_)(ut_step|passes|repeats|cycles)")
+"""How often layers run. It is harmless only if it is 1."""
 _MATTERS_IF_UNKNOWN = re.compile(
-    "attn|attention|layer|state|loop|cycle|cache|hybrid|sink|block|mla|group|swa|causal|memory|lru"
+    "attn|attention|layer|state|cycle|cache|hybrid|sink|block|mla|group|swa|causal|memory|lru|"
+    "recur|repeat|repetitions|(^|_)(iter|step|pass|round|run|time|depth|exit|halt|ponder|thought)"
 )
 """More that is harmless in the types that we know, and may not be in another."""
 _HARMLESS = re.compile(
@@ -33,9 +36,21 @@ _HARMLESS = re.compile(
 )
 _HARMLESS_IF_UNKNOWN = re.compile(
     "norm|_eps|use_cache|^output_|nextn|mlp_only|dense|attn_implementation|^(n|topk)_group$|"
-    "multiplier|softcap|scal(e|ar)$|beam_groups|block_count"
+    "multiplier|softcap|scal(e|ar)$|beam_groups|block_count|no_repeat_ngram|sinkhorn"
 )
 POSITION_FIELDS = re.compile("rope|rotary")
+
+
+@dataclass(frozen=True)
+class Compressed:
+    """Rows of `dim` values that a layer keeps beside its own, one for each so many `tokens`."""
+
+    layer: int
+    is_indexer: bool
+    dim: int
+    tokens: int
+    tail: tuple[int, ...]
+    """The shape of what waits for the next row; empty if nothing does."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +67,24 @@ class Architecture:
     weight_bytes: int | None = None
     assumed: bool = False
     """Whether the type is unknown, so that its layers follow from its fields alone."""
+    compressed: tuple[Compressed, ...] = ()
+    """What the model keeps besides `layers`."""
+    mtp_layers: int = 0
+    """How many layers it has for drafting tokens (MTP). They are not among `layers`."""
+    heads: int | None = None
+    """Its query heads. Only a config gives this and the rest, which serving engines need."""
+    indexers: Mapping[int, int] = field(default_factory=dict)
+    """By layer, how many values of its keys are an indexer's key."""
+    state_dtypes: Mapping[str, Any] = field(default_factory=dict)
+    """The config's fields that name a type for recurrent states."""
+
+    @property
+    def drafter(self) -> tuple[Attention, ...]:
+        """The MTP layers, which are like the others. Empty where windows leave it open which."""
+        kinds = set(attention_layers(self.layers).values())
+        if not kinds or any(each.window or each.chunk for each in kinds):
+            return ()
+        return (max(kinds, key=lambda each: each.kv_heads * each.head_dim),) * self.mtp_layers
 
     @property
     def idle_window(self) -> int | None:
@@ -133,8 +166,9 @@ class Fields:
         for name, value in self._given.items():
             if name in self._read or value in (None, False, [], {}) or _HARMLESS.search(str(name)):
                 continue
-            suspect = assumed and _MATTERS_IF_UNKNOWN.search(str(name))
-            if _MATTERS.search(str(name)) or (suspect and not _HARMLESS_IF_UNKNOWN.search(name)):
+            may_matter = assumed and _MATTERS_IF_UNKNOWN.search(str(name))
+            suspect = may_matter and not _HARMLESS_IF_UNKNOWN.search(name)
+            if _MATTERS.search(str(name)) or suspect or (_LOOPS.search(str(name)) and value != 1):
                 raise UnsupportedError(
                     f"{name}={reprlib.repr(value)} may change the cache, and is not understood for "
                     f"{family}{', which is not a known type' * assumed}; describe the layers "

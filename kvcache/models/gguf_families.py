@@ -50,7 +50,7 @@ GGUF_FAMILIES = {
     ),
     **_all(
         "bloom deepseek2-ocr glm4 gpt2 hrm_text hunyuan-dense hunyuan_vl minicpm3 minimax-m3 mpt "
-        "starcoder",
+        "nanbeige starcoder",
         GgufFamily(positions=FIXED),
     ),
     "smollm3": GgufFamily(positions=PAIRS, unrotated=4),

@@ -7,7 +7,7 @@ from typing import Any
 from kvcache._util import inputs
 from kvcache.errors import InvalidInputError, UnsupportedError
 from kvcache.layers import Attention, Layer, Parallel, Recurrent, Rope, rope_speeds
-from kvcache.models import patterns
+from kvcache.models import loops, patterns
 from kvcache.models.family import Positions
 from kvcache.models.fields import MAX_LAYERS, POSITION_FIELDS, Architecture, Fields
 from kvcache.models.gguf_families import GGUF_FAMILIES, GgufFamily
@@ -45,11 +45,17 @@ def from_gguf(model: GgufModel) -> Architecture:
     if isinstance(shared, float) and shared.is_integer():  # as some converters write it
         shared = int(shared)
     layers = patterns.with_sharing(layers, kinds, inputs.integer("shared_kv_layers", shared))
+    if name == "nanbeige":
+        fields.get("skip_loop_final_norm")
+        layers = loops.repeated(layers, layers, fields.size("num_loops", default=1))
     context = fields.span("context_length")
     reach = reach_of(reader.rope_parameters, context)
     fields.skip_if_at_least("attention.sliding_window", reach)
     fields.require_understood(name, assumed)
-    return Architecture(name, tuple(layers), context, reach, model.nbytes, assumed)
+    drafting = min(fields.size("nextn_predict_layers", default=0, least=0), MAX_LAYERS)
+    return Architecture(
+        name, tuple(layers), context, reach, model.nbytes, assumed, mtp_layers=drafting
+    )
 
 
 class _Reader:

@@ -28,6 +28,11 @@ _WITH_WINDOWS = (
     *("granitemoe_swa", "laguna", "lfm2", "llama4", "mellum", "mimo", "muse", "olmo", "step3"),
 )
 """The families that get a window pool. llama.cpp keeps any other's windows whole."""
+_WITH_DRAFT_STATES = (
+    *("bailing_hybrid", "bailingmoe3", "inkling2", "kimi-k3", "kimi_linear", "lfm2", "lfm3"),
+    *("nemotron_h", "qwen35", "qwen3_5"),
+)
+"""The families whose state is kept after each draft. Kimi K3's config has the type kimi_linear."""
 _PADDING = 256
 
 
@@ -39,15 +44,16 @@ class Server:
     """Whether the slots share one pool. If not, each has its own share of the context."""
     ubatch_size: int = 512
     swa_full: bool = False
+    draft_tokens: int = 0
 
 
 def plan_llama_cpp(
     model: Architecture, capacity: int, server: Server | None = None, **cache_arguments: Any
 ) -> Plan:
-    """`sequences` are the slots."""
+    """`sequences` are the slots. With drafts, the pool of the model's MTP layers comes last."""
     settings, server = Settings(capacity, **cache_arguments), server or Server()
     if settings.exact_recent or "checkpoints" in cache_arguments:
-        raise UnsupportedError("llama.cpp's cache has no exact_recent and reserves no checkpoints")
+        raise UnsupportedError("llama.cpp's cache has no exact_recent, and no checkpoints in it")
     _require_possible(model, settings.k, settings.v)
     slots = settings.sequences
     streams = 1 if server.unified else slots
@@ -55,17 +61,29 @@ def plan_llama_cpp(
 
     def size(pool: PoolLayout) -> int:
         if pool.kind is PoolKind.RECURRENT:
-            return slots
+            return slots * (1 + server.draft_tokens * keeps_draft_states(model))
         window = context if server.swa_full else pool.visibility.limit or context
         return streams * _padded(min(context, window * (slots // streams) + server.ubatch_size))
 
     keeps_windows = model.family.startswith(_WITH_WINDOWS)
     layers = tuple(_as_stored(layer, keeps_windows) for layer in model.layers)
     apart = CacheLayout(layers, replace(settings, capacity=2**63))  # so that no pools are merged
-    return plan_of(apart.stats(replace(pool, size=size(pool))) for pool in apart.pools)
+    pools = [apart.stats(replace(pool, size=size(pool))) for pool in apart.pools]
+    if server.draft_tokens and model.drafter:  # in a context of its own, with the default formats
+        drafter = CacheLayout((*[None] * len(layers), *model.drafter), Settings(streams * context))
+        pools += map(drafter.stats, drafter.pools)
+    return plan_of(pools)
+
+
+def keeps_draft_states(model: Architecture) -> bool:
+    return model.family.startswith(_WITH_DRAFT_STATES)
 
 
 def _require_possible(model: Architecture, k: str, v: str) -> None:
+    if model.compressed:
+        raise UnsupportedError(
+            f"cannot tell how llama.cpp lays out {model.family}'s compressed rows"
+        )
     for name in (k, v):
         if named(name).rotated or named(name).name == "fp8":
             raise UnsupportedError(f"llama.cpp has no {name}")

@@ -4,9 +4,11 @@ Each list has transformers' names, and then those of GGUF files.
 """
 
 _TYPES = {
-    "compresses several tokens into one row or indexer key, and the cache has one for each": (
-        "deepseek_v4 deepseek_ref glm5_next kolibri1_1 qwen4 qwen4_exp qwen4_moe deepseek4 "
-        "glm5-next qwen4exp"
+    "compresses several tokens into one row in a way that is not described": (
+        "deepseek_ref kolibri1_1"
+    ),
+    "is sized from its config.json, not from a GGUF file": (
+        "deepseek4 deepseek41 glm5-next qwen4exp"
     ),
     "has cross-attention, and the cache serves only a sequence's attention on itself": (
         "blip blt evolla idefics mllama musicgen musicgen_melody trocr t5"
@@ -22,9 +24,6 @@ _TYPES = {
     ),
     "is a drafter, which attends on another model's cache": (
         "gemma4_assistant gemma4_unified_assistant gemma4-assistant dflash eagle3"
-    ),
-    "runs some of its layers in a loop, and the planner does not know which runs share rows": (
-        "dory inkling2_loop nanbeige"
     ),
     "caches hidden states, or nothing, and no keys and values": "openai-gpt reformer xlnet",
     "keeps rows besides a window or its own tokens, and the cache has no such mask": (

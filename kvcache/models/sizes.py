@@ -9,7 +9,9 @@ from kvcache._util.inputs import MAX_ID
 from kvcache.core.settings import Settings
 from kvcache.errors import InvalidInputError
 from kvcache.layers import Layer, checked_layers
-from kvcache.stats import PoolStats
+from kvcache.models.fields import Compressed
+from kvcache.stats import PoolKind, PoolStats
+from kvcache.tensors.formats.table import fitting
 from kvcache.tensors.layout import CacheLayout
 
 
@@ -23,6 +25,13 @@ class Plan:
     """The part of `nbytes` that `checkpoints=0` would save."""
 
 
+@dataclass(frozen=True)
+class CompressedPool(PoolStats):
+    """A full pool in which a cell is one row for several tokens."""
+
+    tokens_per_row: int
+
+
 def plan(layers: Iterable[Layer], capacity: int, **cache_arguments: Any) -> Plan:
     """The sizes of `Cache(layers, capacity, **cache_arguments)`, with nothing allocated."""
     if unknown := set(cache_arguments) - {field.name for field in dataclasses.fields(Settings)}:
@@ -33,6 +42,20 @@ def plan(layers: Iterable[Layer], capacity: int, **cache_arguments: Any) -> Plan
         for layout in (CacheLayout(layers, s) for s in (settings, replace(settings, checkpoints=0)))
     )
     return replace(whole, checkpoint_bytes=whole.nbytes - bare.nbytes)
+
+
+def plan_compressed(rows: Iterable[Compressed], capacity: int, format: str) -> Plan:
+    """A pool for each number of tokens that a row stands for."""
+    by_tokens: dict[int, list[Compressed]] = {}
+    for each in rows:
+        by_tokens.setdefault(each.tokens, []).append(each)
+    pools = []
+    for tokens, kept in sorted(by_tokens.items()):
+        size, layers = -(-capacity // tokens), tuple(dict.fromkeys(each.layer for each in kept))
+        each_row = sum(fitting(format, x.dim, "compressed rows").row_bytes(x.dim) for x in kept)
+        counts = size, 0, 0, size, size * each_row
+        pools.append(CompressedPool(PoolKind.FULL, layers, (format,), *counts, tokens))
+    return plan_of(pools)
 
 
 def longest_context(nbytes_at: Callable[[int], int], room: int) -> int | None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kvcache._util import files
-from kvcache.errors import InvalidInputError, KVCacheError
+from kvcache.errors import InvalidInputError, KVCacheError, UnsupportedError
 from kvcache.layers import Layer
 from kvcache.models import gguf_file
 from kvcache.models.config import from_config
@@ -27,6 +27,18 @@ def layers_from_config(source: Any) -> list[Layer]:
 
 
 def architecture(source: Any) -> Architecture:
+    """A model whose `layers` are all that it keeps."""
+    if (model := any_architecture(source)).compressed:
+        raise UnsupportedError(
+            f"{model.family} compresses several tokens into one row, and a layer of the cache has "
+            "one for each. `kvcache plan` sizes it, and docs/engine.md shows how an engine keeps "
+            "such rows"
+        )
+    return model
+
+
+def any_architecture(source: Any) -> Architecture:
+    """For sizing: it may have `compressed` rows too."""
     if isinstance(source, Mapping):
         return from_config(source)
     if callable(getattr(source, "to_dict", None)):

@@ -9,7 +9,7 @@ import pytest
 import kvcache as kv
 from kvcache.layers import attention_layers, recurrent_layers, value_dim
 from kvcache.models.families import FAMILIES
-from kvcache.models.sources import architecture
+from kvcache.models.sources import any_architecture
 from tests.integration.test_planner import OPTIONS
 from tests.integration.tiny_types import TOKENS, all_types, build, cached, tiny_fields
 from tests.support import rotated
@@ -17,6 +17,9 @@ from tests.support import rotated
 pytestmark = pytest.mark.integration
 
 OWN_CODE = {"deepseek", "internlm2", "kimi_k2", "mimo_v2", "minicpm", "minimax_m3", "nemotron-nas"}
+OWN_CODE |= {"deepseek_v41_text", "iquestloopcoder", "nanbeige", "ouro"}
+COMPRESSING = {name for name, family in FAMILIES.items() if family.compression}
+"""plans/test_compressed.py has these."""
 MIXED = {"layer_types": ["sliding_attention", "full_attention"] * 4, "sliding_window": 8}
 CONVOLUTIONS = {"layer_types": ["conv", "full_attention"] * 4}
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
@@ -45,6 +48,16 @@ CHANGES = {
     "lfm2_moe": CONVOLUTIONS,
     "olmo3": {"rope_scaling": YARN},
     "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 4},
+    "dory": {
+        "n_input_layers": 4,
+        "n_output_layers": 2,
+        "n_recurrent_layers": 2,
+        "n_recurrent_loops": 3,
+    },
+    "inkling2_loop_text": {
+        "loop_config": {"core_start": 2, "core_end": 6},
+        "n_layers_per_attn_res_block": 2,
+    },
     "gpt_neo": {"attention_types": [[["global", "local"], 4]]},
     "gptj": {"rotary_dim": 16},
     "codegen": {"rotary_dim": 16},
@@ -80,7 +93,7 @@ def test_every_type_is_planned_or_refused_for_a_reason_of_its_own():
             else {"model_type": name, "is_encoder_decoder": "encoder" in name}
         )
         try:
-            if architecture(config).assumed:
+            if any_architecture(config).assumed:
                 faults[name] = "assumed"
         except kv.KVCacheError as error:
             if not isinstance(error, kv.UnsupportedError) or "understood" in str(error):
@@ -89,7 +102,7 @@ def test_every_type_is_planned_or_refused_for_a_reason_of_its_own():
     assert FAMILIES.keys() - transformers.CONFIG_MAPPING.keys() == OWN_CODE
 
 
-@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - OWN_CODE))
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - OWN_CODE - COMPRESSING))
 def test_a_family_has_the_defaults_and_the_cache_of_transformers(family, tmp_path):
     import transformers
 

@@ -70,7 +70,7 @@ def cached(model, start):
     with torch.no_grad():
         out = model(input_ids=ids, position_ids=positions, use_cache=True, **given)
     cache = given.get("cache") or out.cache
-    layers = [_kept(layer) for layer in cache.layers]
+    layers = [kept(layer) for layer in cache.layers]
     if kind == "minimax":
         layers += [{} for _ in range(len(cache.linear_cache) - len(layers))]
         for layer, state in zip(layers, cache.linear_cache, strict=False):
@@ -82,7 +82,7 @@ def cached(model, start):
     return layers
 
 
-def _kept(layer):
+def kept(layer):
     """Rows are [tokens, heads, dim]."""
     rows = {half: getattr(layer, half, None) for half in ("keys", "values")}
     found = {half: each[0].transpose(0, 1) for half, each in rows.items() if each is not None}
