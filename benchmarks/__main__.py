@@ -13,6 +13,7 @@ from benchmarks import (
     attach,
     attention,
     batches,
+    calibrated,
     chats,
     codecs,
     conversations,
@@ -42,7 +43,8 @@ BENCHMARKS = {
         *(codecs.quantise, codecs.dequantise, prefixes.prefixes),
         *(steps.batches, steps.tables),
         *(crowds.growth, startup.startup, soak.soak, real_verdicts.real_verdicts),
-        *(quality.quality, attach.attach, attach.cuts, store.store, store.document),
+        *(quality.quality, calibrated.calibrated),
+        *(attach.attach, attach.cuts, store.store, store.document),
         store.transfer,
         *(
             conversations.conversations,

@@ -1,117 +1,87 @@
-"""What each format costs in accuracy, on real weights through the real cache."""
+"""What each setting costs in accuracy, on real weights through the real cache.
 
-import functools
+The whole takes about twenty minutes of one core, so it can be run in parts, such as
+`python -m benchmarks.quality 360M 8192 rq4_0`. Parts wait in build/quality/ until
+`python -m benchmarks quality` has measured the rest and made the table.
+"""
+
+import json
+import shutil
 import sys
-from pydoc_data.topics import topics
+from pathlib import Path
 
 import numpy as np
 
 import kvcache as kv
 from benchmarks.harness import Table, peer
 from kvcache import engine
-from kvcache.cli.generate import DEFAULT_MODEL
-from kvcache.tensors.formats.table import FORMATS
+from kvcache.cli import measure
+from kvcache.engine import quality as trials
+from kvcache.engine.quality import Setting
 
-TOKENS, LONG = 4096, 32_768
-BASELINE = "rq4_0"
-SETTINGS = [
-    ("q8_0", "q4_0", 0),
-    ("q8_0", "tq4", 0),
-    ("q5_1", "tq3", 64),
-    ("q5_1", "tq3", 0),
-    ("q5_0", "tq3", 128),
-    ("tq4", "tq4", 176),
-    ("tq4", "tq4", 32),
-    *((name, name, 128) for name in ("q4_0", BASELINE, "tq4", "tq3")),
-    *((name, name, 0) for name in FORMATS if name not in ("f32", BASELINE)),
-]
+PARTS = Path(__file__).parent.parent / "build" / "quality"
+BASELINE, LONG = "rq4_0", 32_768
+MAIN = ["tq4+32:calibrated", "tq4:calibrated", "tq3:calibrated", BASELINE]
+OTHERS = ["q8_0", "fp8", "rq5_0", "rq5_0:calibrated", "q8_0/tq4", "tq4+32", "tq4", "q4_0", "tq3"]
+RUNS = {
+    ("135M", 2048): [*MAIN, *OTHERS, "tq3+32:calibrated", "rq4_0:calibrated"],
+    ("135M", 8192): MAIN,
+    ("360M", 2048): MAIN,
+    ("360M", 8192): MAIN,
+}
 
 
-def _log_probabilities(model, cache, tokens):
-    with cache.begin(tokens) as seq:
-        for chunk in seq.chunks():
-            logits = model.forward(cache, {seq: chunk}, every_token=True)
-            logits -= logits.max(axis=1, keepdims=True)
-            yield logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
-
-
-def _measure(model, tokens, truth, k, v, recent):
-    cache = kv.Cache(
-        model.layers, TOKENS, k=k, v=v, exact_recent=recent, sequences=1, checkpoints=2
-    )
-    divergence = surprise = agreed = at = 0
-    for ours, exact in zip(
-        truth if k == "f32" else _log_probabilities(model, cache, tokens[:-1]), truth, strict=True
-    ):
-        divergence += float(np.einsum("ij,ij->i", np.exp(exact), exact - ours).sum())
-        surprise -= float(ours[np.arange(len(ours)), tokens[at + 1 : at + 1 + len(ours)]].sum())
-        agreed += int((ours.argmax(axis=1) == exact.argmax(axis=1)).sum())
-        at += len(ours)
-    return divergence / TOKENS, np.exp(surprise / TOKENS), agreed / TOKENS, *_sizes(cache)
-
-
-def _sizes(cache):
-    """Allocated bits a value, those of the full pool alone, and the window's fixed bits."""
-    values = sum(2 * layer.kv_heads * layer.head_dim for layer in cache.layers)
-    full, *window = (pool.nbytes * 8 / values for pool in cache.stats().pools)
-    return (full + sum(window)) / TOKENS, full / TOKENS, sum(window)
+def part(size: str, tokens: int, names: list[str]) -> dict[str, dict]:
+    """By setting, all that has been measured of one model and length, which includes `names`."""
+    PARTS.mkdir(parents=True, exist_ok=True)
+    path, exact = (PARTS / f"{size}-{tokens}.{kind}" for kind in ("json", "npy"))
+    results = json.loads(path.read_text()) if path.exists() else {}
+    if names and set(names) <= results.keys():
+        return results
+    model, tokenizer = engine.load(f"HuggingFaceTB/SmolLM2-{size}-Instruct")
+    if not (learnt := PARTS / f"{size}.calibration").exists():
+        pieces = trials.calibration_pieces(tokenizer, trials.default_calibration_text(), None)
+        model.calibrate(pieces).save(learnt)
+    trial = trials.Trial(model, tokenizer.encode(trials.default_text())[:tokens])
+    if not exact.exists():
+        np.save(exact, trial.exact())
+    for setting in (Setting.parse(name) for name in names if name not in results):
+        result = trial.measure(setting, np.load(exact, "r"), kv.Calibration.load(learnt))
+        row = {"setting": str(setting), "calibrated": setting.calibrated, "kl": result.kl}
+        results[str(setting)] = row | {"top1": result.top1, "bits": setting.bits(model, LONG)}
+        path.write_text(json.dumps(results))
+        print(size, tokens, setting, result, file=sys.stderr)
+    return results
 
 
 def quality() -> Table:
     peer("tokenizers")
-    model, tokenizer = engine.load(DEFAULT_MODEL)
-    tokens = tokenizer.encode("\n".join(topics[name] for name in sorted(topics)))[: TOKENS + 1]
-    truth = list(
-        _log_probabilities(model, kv.Cache(model.layers, TOKENS, k="f32", v="f32"), tokens[:-1])
-    )
-    measure, results = functools.partial(_measure, model, tokens, truth), {}
-    for setting in [("f32", "f32", 0), (BASELINE, BASELINE, 0), *SETTINGS]:
-        results[setting] = measure(*setting)
-        print(*setting, f"KL {results[setting][0]:.5f}", file=sys.stderr)
-
+    parts = {run: part(*run, names) for run, names in RUNS.items()}
+    shutil.rmtree(PARTS)
     table = Table(
         "Quality",
-        f"SmolLM2-135M-Instruct (heads of 64) on the first {TOKENS:,} tokens of Python's "
-        "`pydoc_data` topics. KL is the mean divergence from an f32 cache, and top-1 the share of "
-        "tokens at which the likeliest next one agrees. The baseline is rq4_0, which is "
-        "llama.cpp's 4-bit cache. Bits are all that the cache allocates, for each value, with "
-        "`sequences=1, checkpoints=2`. The exact rows take a fixed amount, so their share falls as "
-        "the context grows.",
-        [
-            "keys",
-            "values",
-            "`exact_recent`",
-            f"bits at {TOKENS:,} tokens",
-            f"at {LONG:,}",
-            "smaller than q8_0 from",
-            "KL",
-            "of the baseline's",
-            "perplexity",
-            "top-1",
-        ],
+        "SmolLM2-Instruct (heads of 64) on the start of Python's language reference, as `kvcache "
+        "measure` runs it. Each cell is the mean KL divergence from an f32 cache over the second "
+        "half, and its ratio to that of rq4_0, llama.cpp's 4-bit cache. Calibrations are learnt "
+        "from four pieces of 512 tokens of argparse's source. `+32` is `exact_recent`. Bits are "
+        f"all that a default cache of {LONG:,} tokens allocates. Top-1 and the plot are of the "
+        "first run.",
+        ["setting", "bits", "top-1", *(f"{size}, {tokens:,} tokens" for size, tokens in RUNS)],
     )
-    baseline, q8_bits = results[BASELINE, BASELINE, 0][0], results["q8_0", "q8_0", 0][3]
-    for setting, (kl, perplexity, top, bits, each, fixed) in sorted(
-        results.items(), key=lambda item: item[1][0]
-    ):
-        sizes = f"{bits:.2f}", f"{each + fixed / LONG:.2f}"
-        pays = f"{fixed / (q8_bits - each):,.0f} tokens" if fixed else ""
-        losses = f"{kl:.2g}", f"{kl / baseline:.3f}", f"{perplexity:.3f}", f"{top:.1%}"
-        table.add(*setting, *sizes, pays, *losses)
-
-    table.draw = functools.partial(_draw, results)
+    first = next(iter(RUNS))
+    rows = sorted((parts[first][name] for name in RUNS[first]), key=lambda row: row["kl"])
+    for row in rows:
+        cells = (_cell(results, row["setting"]) for results in parts.values())
+        table.add(row["setting"], f"{row['bits']:.2f}", f"{row['top1']:.1%}", *cells)
+    table.draw = lambda axes: measure.draw(axes, rows)
     return table
 
 
-def _draw(results, axes) -> None:
-    shown = sorted(
-        (kl, bits, setting) for setting, (kl, _, _, bits, *_) in results.items() if bits < 12
-    )
-    for kl, bits, (k, v, recent) in shown:
-        name = (k if k == v else f"{k}/{v}") + (f" +{recent}" if recent else "")
-        axes.barh(f"{name}: {bits:.2f} bits", kl, color="C1" if recent else "C0", log=True)
-    axes.tick_params(axis="y", labelsize=8)
-    axes.margins(y=0.01)
-    axes.set(
-        xlabel="KL divergence from f32", title=f"Keys/values, +exact tokens: bits at {TOKENS:,}"
-    )
+def _cell(results: dict[str, dict], name: str) -> str:
+    if name not in results:
+        return ""
+    return f"{results[name]['kl']:#.2g}, {results[name]['kl'] / results[BASELINE]['kl']:.3f}×"
+
+
+if __name__ == "__main__":
+    part(sys.argv[1], int(sys.argv[2]), sys.argv[3:])

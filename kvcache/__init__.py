@@ -27,9 +27,11 @@ from kvcache.tensors.formats.codec import dequantize, quantize
 # The tools are imported when they are first used.
 _TOOLS = {"Picture": "pictures.canvas", "Plan": "models.sizes", "plan": "models.sizes"}
 _TOOLS |= {"layers_from_config": "models.sources", "hf": "hf"}
+_TOOLS |= {"Calibration": "calibration.calibration"}
 
 if TYPE_CHECKING:
     from kvcache import hf
+    from kvcache.calibration.calibration import Calibration
     from kvcache.models.sizes import Plan, plan
     from kvcache.models.sources import layers_from_config
     from kvcache.pictures.canvas import Picture
@@ -52,6 +54,7 @@ __all__ = [
     "Attention",
     "Cache",
     "CacheFullError",
+    "Calibration",
     "Cleared",
     "CorruptDataError",
     "InvalidInputError",

@@ -17,7 +17,7 @@ from kvcache.core.gate import Gate
 from kvcache.core.manager import Manager
 from kvcache.core.pools import Pool
 from kvcache.core.sequence_state import Prompt, SequenceState
-from kvcache.core.settings import Settings
+from kvcache.core.settings import Calibrating, Settings
 from kvcache.errors import CacheFullError, InvalidInputError, KVCacheError, UnsupportedError
 from kvcache.events import Event
 from kvcache.layers import Layer, checked_layers
@@ -75,6 +75,7 @@ class Cache:
         store_limit: the bytes that a folder may take; 10 GiB by default.
         store_timeout: the seconds that a request waits for the store before it takes a miss.
         events: whether `take_events` reports the blocks that are cached, as a router needs.
+        calibration: a `Calibration` of this model, with which quantised formats lose far less.
     """
 
     def __init__(
@@ -102,6 +103,7 @@ class Cache:
         store_limit: int | None = Settings.store_limit,
         store_timeout: float = Settings.store_timeout,
         events: bool = Settings.events,
+        calibration: Calibrating | None = Settings.calibration,
     ) -> None:
         settings = Settings(
             capacity=capacity,
@@ -125,6 +127,7 @@ class Cache:
             store_limit=store_limit,
             store_timeout=store_timeout,
             events=events,
+            calibration=calibration,
         )
         self._layout = layout = CacheLayout(checked_layers(layers), settings)
         with memory.claim(layout.allocated_bytes, f"a cache with a capacity of {self.capacity:,}"):
@@ -141,7 +144,7 @@ class Cache:
 
             self._store = StoreSync(self._gate, self._tensors)
         self._new_sequence = partial(Sequence, self._gate, self._tensors, self._store)
-        self._new_step = partial(Step, self._gate, self._tensors)
+        self._new_step: Callable[..., Step] = partial(Step, self._gate, self._tensors)
 
     @property
     def layers(self) -> tuple[Layer, ...]:
@@ -154,6 +157,14 @@ class Cache:
     @property
     def page_size(self) -> int:
         return self._layout.settings.page_size
+
+    @property
+    def calibration(self) -> Calibrating | None:
+        return self._layout.settings.calibration
+
+    @property
+    def model_id(self) -> str | None:
+        return self._layout.settings.model_id
 
     def begin(
         self,

@@ -218,7 +218,7 @@ class Sequence:
         self._state.require_live()
         self._tensors.require_own("read")
         state = self._state
-        k, v = self._tensors.read(layer, state.visible_cells)
+        k, v = self._tensors.read(layer, state.visible_cells, state.index.positions)
         if state.key_positions:
             offsets = state.offsets(state.length - len(k), state.length)
             k = rotated(k, self._tensors.bindings.attention(layer).layer, offsets)
@@ -234,6 +234,7 @@ class Sequence:
     def _move(self, edit: Callable[..., None], start: int, stop: int | None, by: int) -> None:
         if self._tensors.mode is TensorMode.EXTERNAL:
             raise self._tensors.absent(edit.__name__)
+        self._tensors.require_uncalibrated(edit.__name__)
         require_movable(self._tensors.layout.layers)
         self._gate.change(edit, self._books, self._state, start, stop, by)
 

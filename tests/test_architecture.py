@@ -21,7 +21,7 @@ LEVELS = [
     "engine conformance lessons replay servers",
     "__init__",
     "hf",
-    "models",
+    "models calibration",
     "cache",
     "step",
     "sequence",
@@ -105,7 +105,7 @@ def test_importing_the_package_loads_none_of_the_tools():
         "cli conformance engine exercises hf lessons models pictures replay servers spec storage"
     )
     assert "core" in parts
-    assert parts.isdisjoint(tools.split())
+    assert parts.isdisjoint(["calibration", *tools.split()])
     assert {"numba", "rich", "safetensors"}.isdisjoint(loaded)
 
 
@@ -149,8 +149,9 @@ def test_the_docs_count_the_files_and_functions_that_a_prompt_passes():
 
 
 PUBLIC = {
-    "kvcache": "Attention Cache CacheFullError Cleared CorruptDataError InvalidInputError "
-    "KVCacheError Parallel Picture Plan PoolKind PoolStats Reason Recurrent Removed Reuse "
+    "kvcache": "Attention Cache CacheFullError Calibration Cleared CorruptDataError "
+    "InvalidInputError KVCacheError Parallel Picture Plan PoolKind PoolStats Reason Recurrent "
+    "Removed Reuse "
     "RewindError Rope Sequence Shared Stats Step Stored Table UnsupportedError dequantize hf "
     "layers_from_config plan quantize",
     "kvcache.cells": "CellArray PositionIndex",
@@ -158,7 +159,7 @@ PUBLIC = {
     "kvcache.conformance": "Adapter Chunk DeviceError Feed Finding Oracle Refused Report "
     "SchedulerAdapter Setup check replay state_machine",
     "kvcache.engine": "Model Tokenizer load tiny_model",
-    "kvcache.hf": "attach",
+    "kvcache.hf": "attach calibrate",
 }
 
 

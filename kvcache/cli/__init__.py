@@ -10,13 +10,14 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import kvcache as kv
-from kvcache.cli import check, demo, exercise, explain, generate, output, plan, replay
+from kvcache.cli import check, demo, exercise, explain, generate, measure, output, plan, replay
 
 __all__ = ["main"]
 
 _COMMANDS = {
     "demo": demo,
     "generate": generate,
+    "measure": measure,
     "check": check,
     "plan": plan,
     "replay": replay,

@@ -13,6 +13,7 @@ from kvcache import engine
 from kvcache._util import files
 from kvcache.cli import options, output
 from kvcache.engine.pretrained import load_with_id
+from kvcache.tensors.formats.table import named
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_CONTEXT = 4096
@@ -26,6 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--model", default=DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)"
     )
     options.add_cache_types(parser)
+    parser.add_argument(
+        "--calibration", metavar="FILE", help="for a quantised cache; `kvcache measure` saves one"
+    )
     for flag, default, meaning in (
         (
             "--context",
@@ -49,6 +53,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     settings = options.cache_types(arguments)
+    if arguments.calibration is not None:
+        if all(named(settings.get(half, "f16")).exact for half in "kv"):
+            raise kv.InvalidInputError(
+                "--calibration is for a quantised cache; add --cache-type tq4"
+            )
+        settings["calibration"] = kv.Calibration.load(arguments.calibration)
     text = arguments.prompt
     if text == "-":
         text = files.read_text("-", _LONGEST_PROMPT)

@@ -2,9 +2,10 @@
 
 import os
 import reprlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, Literal
+from typing import Any, Literal, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -21,6 +22,18 @@ class TensorMode(Enum):
     OWN = True
     EXTERNAL = "external"
     NONE = False
+
+
+@runtime_checkable
+class Calibrating(Protocol):
+    """What a cache asks of a `kvcache.Calibration`, whose code it does not load."""
+
+    @property
+    def digest(self) -> str: ...
+
+    def for_layers(self, layers: Any, model_id: str | None) -> Mapping[int, Any]: ...
+
+    def require_weights(self, ours: str, model_id: str | None) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -48,6 +61,7 @@ class Settings:
     store_limit: int | None = None
     store_timeout: float = 2.0
     events: bool = False
+    calibration: Calibrating | None = None
 
     @property
     def mode(self) -> TensorMode:
@@ -75,6 +89,11 @@ class Settings:
             )
         if not isinstance(self.model_id, str | None):
             raise InvalidInputError(f"model_id must be a string, not {self.model_id!r}")
+        if self.calibration is not None and not isinstance(self.calibration, Calibrating):
+            raise InvalidInputError(
+                f"calibration must be a Calibration, not {reprlib.repr(self.calibration)}; "
+                "Calibration.load(path) reads one from a file"
+            )
         checked["store_timeout"] = inputs.real("store_timeout", self.store_timeout, positive=True)
         for name, value in checked.items():
             object.__setattr__(self, name, value)
@@ -94,6 +113,11 @@ class Settings:
                     f'{name} is for an engine with its own tensors; add tensors="external", '
                     f"or leave {name} out"
                 )
+        elif self.calibration is not None:
+            raise UnsupportedError(
+                "only the cache's own attention reads calibrated rows, and with "
+                'tensors="external" your engine does that; leave the calibration out'
+            )
         elif self.exact_recent or (self.store is not None and self.transfer is None):
             raise UnsupportedError(
                 f"{'exact_recent' if self.exact_recent else 'without a transfer, a store'} needs "

@@ -1,14 +1,17 @@
 """A decoder, and the loop that generates with it."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 import kvcache as kv
 from kvcache._util import inputs
-from kvcache._util.arrays import Floats
+from kvcache._util.arrays import Array, Floats, Ints
+from kvcache.calibration import recorder
+from kvcache.calibration.fingerprint import fingerprint
 from kvcache.engine.attention import SelfAttention
 from kvcache.engine.delta_rule import DeltaRule
 from kvcache.engine.parts import FeedForward, Linear, RMSNorm
@@ -41,11 +44,21 @@ class Model:
         return [block.mixer.layer for block in self.blocks]
 
     def forward(
-        self, cache: kv.Cache, batch: Mapping[kv.Sequence, ArrayLike], *, every_token: bool = False
+        self,
+        cache: kv.Cache,
+        batch: Mapping[kv.Sequence, ArrayLike],
+        *,
+        every_token: bool = False,
+        rows: Ints | None = None,
     ) -> Floats:
-        """Add tokens to sequences. Return the logits after each one's last, or `every_token`."""
+        """Add tokens to sequences. Return the logits after each one's last, or `every_token`.
+
+        Or after just some `rows` of the step's tokens, as logits take much time and memory.
+        """
         if list(cache.layers) != self.layers:
             raise kv.InvalidInputError("the cache is for another model; build it from model.layers")
+        if cache.calibration:
+            cache.calibration.require_weights(self._fingerprint, cache.model_id)
         with cache.step(batch) as step:
             if step.tokens.max() >= len(self.embedding):
                 raise kv.InvalidInputError(
@@ -62,7 +75,7 @@ class Model:
                 x = x + block.mixer(block.mixer_norm(x), step, number, batch)
                 x = x + block.feed_forward(block.feed_forward_norm(x))
             lasts = [step.rows(seq).stop - 1 for seq in batch]
-            return self.head(self.norm(x if every_token else x[lasts]))
+            return self.head(self.norm(x if every_token else x[lasts if rows is None else rows]))
 
     def prefill(
         self, cache: kv.Cache, seq: kv.Sequence, progress: Callable[[int], None] | None = None
@@ -92,3 +105,36 @@ class Model:
             if token in self.stop_tokens or count == max_tokens:
                 return
             logits = self.forward(cache, {seq: [token]})[0]
+
+    def calibrate(
+        self, ids: ArrayLike, progress: Callable[[int], None] | None = None
+    ) -> "kv.Calibration":
+        """Learn from token ids, [pieces, tokens], telling `progress` how many have been run."""
+        pieces, done = recorder.checked_pieces(ids, len(self.embedding), self.max_positions), 0
+
+        def run(piece: Ints) -> None:
+            nonlocal done
+            with cache.begin(piece) as seq:
+                self.prefill(cache, seq)
+            done += len(piece)
+            if progress:
+                progress(done)
+
+        with recorder.Recorder(self.layers, pieces.shape[1], **recorder.SETTINGS) as cache:
+            samples = cache.samples(pieces, run)
+            return kv.Calibration.from_samples(self.layers, samples, weights=_weights(self))
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        return fingerprint(_weights(self))
+
+
+def _weights(part: object) -> Iterator[Array]:
+    """Every array in a model, or in a part of one."""
+    if isinstance(part, np.ndarray):
+        yield part
+    elif isinstance(part, tuple):
+        for each in part:
+            yield from _weights(each)
+    elif is_dataclass(part):
+        yield from _weights(tuple(getattr(part, field.name) for field in fields(part)))

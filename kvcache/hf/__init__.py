@@ -3,14 +3,17 @@
 import contextlib
 import re
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kvcache._util import inputs
 from kvcache._util.extras import require
 from kvcache.cache import Cache
 from kvcache.errors import UnsupportedError
 
-__all__ = ["attach"]
+if TYPE_CHECKING:
+    from kvcache.calibration.calibration import Calibration
+
+__all__ = ["attach", "calibrate"]
 
 _OLDEST, _NEWEST = (5, 26), (5, 27)
 
@@ -40,6 +43,32 @@ def attach(
     return Attached(model, capacity, cache_arguments, options)
 
 
+def calibrate(model: Any, ids: Any) -> "Calibration":
+    """Learn a `Calibration` of `model` from token ids, [pieces, tokens], for `attach` or a `Cache`.
+
+    Each piece is run as a text of its own, so it should begin as your prompts do. Four pieces of
+    512 tokens are enough, and serve any length.
+    """
+    torch = require("torch", "hf")
+    require("transformers", "hf")
+    from kvcache.calibration import recorder
+    from kvcache.calibration.calibration import Calibration
+    from kvcache.hf import survey
+
+    model = survey.language_model(model)
+    longest = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
+    pieces = recorder.checked_pieces(ids, len(model.get_input_embeddings().weight), longest)
+
+    def run(piece: Any) -> None:
+        model(input_ids=torch.from_numpy(piece)[None], use_cache=False, logits_to_keep=1)
+
+    options = {"check_weights": False, "reuse_with_hooks": True}
+    with Attached(model, pieces.shape[1], recorder.SETTINGS, options, recorder.Recorder) as cache:
+        assert isinstance(cache, recorder.Recorder)
+        layers, samples = survey.with_still_keys(model, cache.layers), cache.samples(pieces, run)
+        return Calibration.from_samples(layers, samples, weights=model.parameters())
+
+
 class Attached(contextlib.ExitStack):
     """Made by `attach`. Nothing happens until it is entered or opened.
 
@@ -49,10 +78,15 @@ class Attached(contextlib.ExitStack):
     _was_opened = False
 
     def __init__(
-        self, model: Any, capacity: int, settings: dict[str, Any], options: dict[str, bool]
+        self,
+        model: Any,
+        capacity: int,
+        settings: dict[str, Any],
+        options: dict[str, bool],
+        kind: type[Cache] = Cache,
     ) -> None:
         super().__init__()
-        self._model, self._capacity = model, capacity
+        self._model, self._capacity, self._kind = model, capacity, kind
         self._settings, self._options = settings, options
         self._cache: Cache | None = None
         self._attachment: Any = None
@@ -84,7 +118,11 @@ class Attached(contextlib.ExitStack):
         settings = Attachment.cache_settings(model, self._settings)
         for _ in range(2):  # the second finishes the first, if a Ctrl-C cuts that short
             self.callback(self._detach)
-        self._cache = Cache(layers, self._capacity, **settings)
+        self._cache = self._kind(layers, self._capacity, **settings)
+        if calibration := self._cache.calibration:
+            from kvcache.calibration.fingerprint import fingerprint
+
+            calibration.require_weights(fingerprint(model.parameters()), self._cache.model_id)
         self._attachment = Attachment(model, self._cache, self._settings, Options(**self._options))
         self._attachment.attach()
         return self._cache

@@ -12,12 +12,13 @@ import torch
 import transformers
 from transformers import cache_utils, masking_utils
 
-from kvcache._util.arrays import Floats
+from kvcache._util.arrays import Floats, Ints
 from kvcache.errors import UnsupportedError
 from kvcache.hf.latent import Expansion
 from kvcache.layers import Layer, attention_layers, recurrent_layers
 from kvcache.sequence import Sequence
 from kvcache.step import Step
+from kvcache.tensors.kernels.rope import rotated
 
 IMPLEMENTATION = "kvcache"
 current: ContextVar["LayerView"] = ContextVar("current")
@@ -33,7 +34,11 @@ class UnevenRows(Exception):
 
 
 class LayerView(transformers.Cache):  # type: ignore[misc]
-    """A step in which each of `sequences` takes `width` tokens. `spans` are bidirectional."""
+    """A step in which each of `sequences` takes `width` tokens. `spans` are bidirectional.
+
+    A calibration needs keys that are turned for their positions in the cache. Where the model's
+    are further by `origins`, keys and queries are both turned back, which changes no score.
+    """
 
     def __init__(
         self,
@@ -42,7 +47,9 @@ class LayerView(transformers.Cache):  # type: ignore[misc]
         sequences: list[Sequence],
         dtype: Any,
         spans: list[tuple[int, int]],
+        origins: Ints | None = None,
     ) -> None:
+        self._origins = origins
         self._step, self._sequences, self._spans = step, sequences, spans
         self._attention, self._states = attention_layers(layers), recurrent_layers(layers)
         self._width = len(step.tokens) // len(sequences)
@@ -90,7 +97,7 @@ class LayerView(transformers.Cache):  # type: ignore[misc]
         self._unread.discard(number)
         if skipped := self._width - asked:  # a layer that stores nothing may ask only for the last
             query = torch.nn.functional.pad(query, (0, 0, skipped, 0))
-        out = self._step.attend(number, _by_token(query), **options)
+        out = self._step.attend(number, self._turned_back(number, query), **options)
         by_row = out.reshape(-1, self._width, *out.shape[1:])
         result = torch.from_numpy(by_row[:, skipped:] if skipped else by_row)
         result = expansion.outputs(result) if expansion else result
@@ -106,7 +113,7 @@ class LayerView(transformers.Cache):  # type: ignore[misc]
             self._step.write(layer_idx, _by_token(torch.cat([values, keys], dim=-1)))
             self._latent = layer_idx, keys
         else:
-            self._step.write(layer_idx, _by_token(keys), _by_token(values))
+            self._step.write(layer_idx, self._turned_back(layer_idx, keys), _by_token(values))
             self._written[id(keys)] = layer_idx, keys, values
         self._unread.add(layer_idx)
         return keys, values
@@ -130,6 +137,11 @@ class LayerView(transformers.Cache):  # type: ignore[misc]
         layer = None if layer_idx is None else self._states.get(layer_idx)
         is_mamba_1 = layer and len(layer.shapes.get("state", ())) == 2
         return self._width if is_mamba_1 and self._past else 0
+
+    def _turned_back(self, number: int, tensor: Any) -> Floats:
+        if self._origins is None:
+            return _by_token(tensor)
+        return rotated(_by_token(tensor), self._attention[number], -self._origins)
 
     def _recurrent(self, number: int, dtype: Any) -> Any:
         """A stock layer with copies of the states, since the model changes them in place."""

@@ -18,8 +18,9 @@ import numpy as np
 import torch
 import transformers
 
+from kvcache._util.arrays import Ints
 from kvcache.cache import Cache
-from kvcache.errors import CacheFullError
+from kvcache.errors import CacheFullError, UnsupportedError
 from kvcache.hf import images, switch
 from kvcache.hf.batch import Batch, Row
 from kvcache.hf.boundaries import boundaries, end_tokens
@@ -145,6 +146,7 @@ class Passes:
         new = {_seq(row): row.tokens[len(_seq(row)) : len(_seq(row)) + width] for row in rows}
         optional = {"position_ids": _position_ids(rows, width), "logits_to_keep": keep}
         start, spans = len(_seq(rows[0])), []
+        origins = _origins(rows, _position_ids(rows, width)) if self._cache.calibration else None
         if start < rows[0].text_start:
             encode = partial(images.encoded, self.model, rows[0].images, start, start + width)
             optional |= within(torch.no_grad(), encode)
@@ -158,7 +160,7 @@ class Passes:
 
         def run() -> Any:
             opened.append(step := self._cache.step(new))
-            view = LayerView(self._cache.layers, step, list(new), self._dtype, spans)
+            view = LayerView(self._cache.layers, step, list(new), self._dtype, spans, origins)
             ids = torch.from_numpy(step.tokens.reshape(-1, width).copy())
             forward = partial(self._forward, input_ids=ids, cache=view, **arguments)
             out = switch.attending_on(view, self._configs.values(), forward)
@@ -189,6 +191,18 @@ def _position_ids(rows: list[Row], width: int) -> Any:
     by_row = (row.positions(len(_seq(row)), len(_seq(row)) + width) for row in rows)
     planes = np.stack(np.broadcast_arrays(*by_row), axis=1)
     return torch.from_numpy(planes[0] if len(planes) == 1 else planes)
+
+
+def _origins(rows: list[Row], position_ids: Any) -> Ints | None:
+    """How far each token's RoPE is ahead of its position in the cache; None if none is."""
+    width, origins = position_ids.shape[-1], np.array([row.origin for row in rows])
+    counted = np.add(origins, [len(_seq(row)) for row in rows])[:, None] + np.arange(width)
+    if (position_ids.numpy() != counted).any():
+        raise UnsupportedError(
+            "this model gives an image's tokens positions on several axes, which a calibration "
+            "cannot follow; attach without one"
+        )
+    return origins.repeat(width) if origins.any() else None
 
 
 def _seq(row: Row) -> Sequence:

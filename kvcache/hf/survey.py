@@ -1,6 +1,7 @@
 """Whether a model can be attached, and which layers its cache needs."""
 
 import contextlib
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +14,7 @@ from kvcache.hf import trial
 from kvcache.hf.attachment import Attachment
 from kvcache.hf.call import require_runnable
 from kvcache.hf.cleanup import within
-from kvcache.layers import Attention, Layer, Recurrent
+from kvcache.layers import Attention, Layer, Recurrent, Rope
 from kvcache.models.sources import architecture
 
 WITHOUT_TRIAL = {
@@ -77,6 +78,20 @@ def layers(model: Any, always_try: bool = False) -> list[Layer]:
     except Exception as error:  # an unknown model can fail in any way
         raise UnsupportedError(f"{name} cannot be attached: {error}") from error
     return found
+
+
+def with_still_keys(model: Any, found: tuple[Layer, ...]) -> list[Layer]:
+    """For a calibration: if the model has no RoPE, layers that say that their keys do not turn.
+
+    With learnt positions, as in GPT-2, they otherwise have no `rope`, since keys cannot be moved.
+    """
+    config = model.config.get_text_config(decoder=True)
+    names = [name for name, value in vars(config).items() if value]
+    names += [type(module).__name__ for module in model.modules()]
+    if re.search(r"(?<![a-z])rope|rotary|RoPE|Rope|Rotary", " ".join(names)):
+        return list(found)
+    still = Rope(dims=0)
+    return [replace(each, rope=still) if isinstance(each, Attention) else each for each in found]
 
 
 def _as_transformers_caches(layer: Layer) -> Layer:

@@ -93,6 +93,8 @@ def restore(
             "has keys that were moved by shift or divide, which only the cache's own attention "
             'makes up for; load it into a cache without tensors="external"'
         )
+    if sequence.key_positions and tensors.calibrated:
+        raise CorruptDataError("is malformed: it has calibrated keys that were moved")
     manager.require_open()
     prefixes = manager.prefixes
     if prefixes.full:

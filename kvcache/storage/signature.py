@@ -28,6 +28,8 @@ def signature(layout: CacheLayout) -> dict[str, Any]:
     exact = (pool for pool in layout.pools if pool.kind is PoolKind.WINDOW)
     recent = max((pool.visibility.recent or 0 for pool in exact), default=0)
     whole = {"model_id": layout.settings.model_id, "layers": described, "exact_recent": recent}
+    if layout.learnt and layout.settings.calibration:  # other rows have no such name
+        whole["calibration"] = layout.settings.calibration.digest
     return dict(json.loads(json.dumps(whole)))
 
 
@@ -64,12 +66,13 @@ def require_same(saved: Any, ours: dict[str, Any]) -> None:
             for name, value in own.items():
                 what = f"{name} format" if name in ("k", "v") else name
                 pairs.insert(-1, (f"layer {number}'s {what}", theirs.get(name), value))
+        pairs.append(("the calibration", saved.get("calibration"), ours.get("calibration")))
         what, theirs, own = next(pair for pair in pairs if pair[1] != pair[2])
     except (AttributeError, KeyError, StopIteration, TypeError):
         raise CorruptDataError("is malformed: it does not describe its layers") from None
     raise InvalidInputError(
         f"was saved with {what} {theirs!r:.200}, and this cache has {own!r:.200}; "
-        "load it into a cache of the same model and formats"
+        "load it into a cache of the same model, formats and calibration"
     )
 
 

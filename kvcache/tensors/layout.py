@@ -5,6 +5,7 @@ The planner and the cache both size themselves with this, so they cannot disagre
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 from kvcache.cells.array import BYTES_PER_PAGE
 from kvcache.core.layout import lay_out
@@ -57,6 +58,11 @@ class CacheLayout:
         self.recurrent = recurrent_layers(layers)
         quantised = [number for number, each in self.formats.items() if each.exact() != each]
         self.pools = lay_out(layers, settings, quantised)
+        self.learnt: dict[int, Any] = {}
+        """For each quantised layer, what the calibration knows of it, if there is one."""
+        if settings.calibration is not None:
+            learnt = settings.calibration.for_layers(layers, settings.model_id)
+            self.learnt = {number: learnt[number] for number in quantised}
 
     def rows(self, pool: PoolLayout) -> dict[int, RowFormat]:
         """By layer, the rows that a pool has."""

@@ -4,6 +4,8 @@ They lie as [kv_heads, cells, row bytes], so that one head's rows of one sequenc
 stream.
 """
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from kvcache._util import memory
@@ -15,6 +17,9 @@ from kvcache.tensors.kernels.attention import PackedRows
 from kvcache.tensors.kernels.packed import RowType
 from kvcache.tensors.kernels.rope import rotated
 from kvcache.tensors.layout import RowFormat
+
+if TYPE_CHECKING:  # it is imported only for a cache that has a calibration
+    from kvcache.tensors.calibrated import Calibrated
 
 Encoded = tuple[Bytes, Bytes | None]
 
@@ -28,7 +33,9 @@ def encode(format: RowFormat, k: Floats, v: Floats | None) -> Encoded:
 class Rows:
     """Owns the bytes of one layer in one pool."""
 
-    def __init__(self, format: RowFormat, size: int) -> None:
+    def __init__(
+        self, format: RowFormat, size: int, calibrated: "Calibrated | None" = None
+    ) -> None:
         self.format = format
         layer, k, v = format.layer, format.k, format.v
         self._dim, self._value_dim = layer.head_dim, value_dim(layer)
@@ -40,6 +47,7 @@ class Rows:
             skipped = (self._dim - self._value_dim) // format.unit * format.unit
             value_type = RowType(k, self._dim - skipped, k.row_bytes(skipped) if skipped else 0)
         self.packed = PackedRows(self._keys, RowType(k, self._dim), self._values, value_type)
+        self.calibrated = calibrated.readers(self.packed) if calibrated else None
 
     def store(self, cells: Ints, encoded: Encoded) -> None:
         keys, values = encoded

@@ -3,6 +3,8 @@
 A pool is one source until tokens move. A moved key is still rotated for its old position, so each
 long run of tokens with one offset becomes a source, and the query is rotated back to meet it. The
 keys of short runs are unpacked and rotated instead, for this call only. Nothing is rounded again.
+
+In a calibrated layer no token moves, but a text's first token is a source of its own.
 """
 
 from collections.abc import Iterator
@@ -11,12 +13,13 @@ from typing import NamedTuple
 import numpy as np
 
 from kvcache._util.arrays import NOTHING, Floats, Ints
+from kvcache.cells.positions import Positions
 from kvcache.core.batch import Batch
 from kvcache.core.pools import Pool
 from kvcache.layers import Attention
 from kvcache.tensors.kernels.attention import PackedRows
 from kvcache.tensors.kernels.rope import rotated
-from kvcache.tensors.kernels.schedule import VisibleCells
+from kvcache.tensors.kernels.schedule import FIRST, VisibleCells
 from kvcache.tensors.rows import Rows
 
 _LONG_RUN = 64  # tokens; fewer are quicker to unpack than to give a source
@@ -30,17 +33,44 @@ class Source(NamedTuple):
     """For each of the step's tokens, the offset of the keys that it sees here."""
     unpacked: tuple[Ints, Ints] | None = None
     """The cells of short runs, and their offsets. `visible` then counts in a copy of them."""
+    has_first_tokens: bool = False
 
     def packed(self, rows: Rows) -> PackedRows:
+        if rows.calibrated:
+            return rows.calibrated.first if self.has_first_tokens else rows.calibrated.later
         return rows.with_moved_keys(*self.unpacked) if self.unpacked else rows.packed
 
     def queries(self, q: Floats, layer: Attention) -> Floats:
         return q if self.query_offsets is None else rotated(q, layer, -self.query_offsets)
 
 
+def calibrated_positions(runs: Positions, start: int, stop: int) -> Ints:
+    """The positions of the tokens `start .. stop - 1`, with `FIRST` for a text's first.
+
+    That has both the index 0 and the position 0. Removing tokens gives no other token both.
+    """
+    positions = runs.between(start, stop) if start < stop else NOTHING
+    if start == 0 < stop and positions[0] == 0:
+        positions[0] = FIRST
+    return positions
+
+
+def first_tokens_apart(whole: Source) -> list[Source]:
+    """Split the source of calibrated rows into the later tokens and, if any is seen, the first."""
+    visible, (first, stop) = whole.visible, whole.visible.ranges
+    edge = first + ((first < stop) & (visible.positions.take(first, mode="clip") == FIRST))
+    later = Source(whole.pool, visible._replace(ranges=np.array([edge, stop])))
+    firsts = visible._replace(ranges=np.array([first, edge]))
+    return (
+        [later, Source(whole.pool, firsts, has_first_tokens=True)]
+        if (first < edge).any()
+        else [later]
+    )
+
+
 def by_offset(whole: Source, batch: Batch) -> Iterator[Source]:
     """Split a pool's source. The `n`th part has each sequence's `n`th long run, if it has one."""
-    cells, ranges = whole.visible
+    cells, ranges, _ = whole.visible
     long_runs = np.zeros((3, _MOST_RUNS, ranges.shape[1]), np.int64)  # first, stop and offset
     short_ranges, short_cells, short_offsets = np.zeros_like(ranges), [NOTHING], [NOTHING]
     end = 0

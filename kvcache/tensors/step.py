@@ -6,7 +6,7 @@ import numpy as np
 
 from kvcache._util import inputs
 from kvcache._util.arrays import Floats, Ints, Mask, joined
-from kvcache.cells.table import BlockTable
+from kvcache.cells.table import BlockTable, Span
 from kvcache.core.batch import StepBatch
 from kvcache.core.layout import AttentionBinding
 from kvcache.core.pools import Pool, Visibility
@@ -14,10 +14,10 @@ from kvcache.errors import InvalidInputError, UnsupportedError
 from kvcache.layers import value_dim
 from kvcache.tensors.kernels.attention import Sight, attend
 from kvcache.tensors.kernels.rope import rotated
-from kvcache.tensors.kernels.schedule import VisibleCells
+from kvcache.tensors.kernels.schedule import FIRST, VisibleCells
 from kvcache.tensors.pools import Tensors
 from kvcache.tensors.rows import Encoded, encode
-from kvcache.tensors.sources import Source, by_offset
+from kvcache.tensors.sources import Source, by_offset, calibrated_positions, first_tokens_apart
 from kvcache.tensors.states import State
 
 
@@ -39,12 +39,18 @@ class TensorStep:
         if any(sequence.key_positions for sequence in batch.sequences):
             firsts = [each.offsets(each.length, each.length + 1) for each in batch.sequences]
             self._new_offsets = np.concatenate(firsts).repeat(batch.counts)
+        if tensors.calibrated:
+            self._new_positions = np.where(batch.indices | batch.positions, batch.positions, FIRST)
 
     def encode(self, binding: AttentionBinding, k: Floats, v: Floats | None) -> dict[Pool, Encoded]:
         """The half of a write that can be refused. It may run outside the gate."""
         formats = self._tensors.formats
         if self._new_offsets is not None:  # a new key is stored as if no token had moved
             k = rotated(inputs.finite("k", k), binding.layer, -self._new_offsets)
+        if calibrated := self._tensors.calibrated.get(binding.source):
+            exact = _pools(binding)[1:]
+            encoded = {pool: encode(formats[pool][binding.source], k, v) for pool in exact}
+            return encoded | {binding.pool: calibrated.encode(k, v, self._new_positions)}
         return {pool: encode(formats[pool][binding.source], k, v) for pool in _pools(binding)}
 
     def store(self, binding: AttentionBinding, encoded: dict[Pool, Encoded]) -> None:
@@ -78,9 +84,12 @@ class TensorStep:
             )
         first, stop = self._batch.visible(binding.visibility)[:, self._batch.queries[number], None]
         rows, table = np.arange(first.item(0), stop.item(-1)), self._tables(binding.pool)[number]
-        cells = table.pages[rows - table.start]
-        k, v = self._tensors.rows[binding.pool][binding.source].read(cells)
-        if (sequence := self._batch.sequences[number]).key_positions:
+        sequence, span = (
+            self._batch.sequences[number],
+            Span(first.item(0), table.pages[rows - table.start]),
+        )
+        k, v = self._tensors.read_cells(binding, span, sequence.index.positions)
+        if sequence.key_positions:
             k = rotated(k, binding.layer, sequence.offsets(first.item(0), stop.item(-1)))
         return k, v, (first <= rows) & (rows < stop)
 
@@ -114,14 +123,19 @@ class TensorStep:
 
     def _sight(self, binding: AttentionBinding) -> tuple[list[Source], Sight]:
         """What the tokens see in the layer's pool, and then in its exact one."""
-        key = binding.pool, binding.visibility, binding.exact
+        is_calibrated = binding.source in self._tensors.calibrated
+        key = binding.pool, binding.visibility, binding.exact, is_calibrated
         if key not in self._sights:
             visible = [self._in_pool(binding.pool, binding.visibility)]
+            if is_calibrated:
+                visible[0] = visible[0]._replace(positions=self._positions(binding.pool))
             if binding.exact:
                 visible[:] = visible[0].split(
                     self._in_pool(binding.exact, binding.exact.visibility)
                 )
             sources = list(map(Source, _pools(binding), visible))
+            if is_calibrated:
+                sources[:1] = first_tokens_apart(sources[0])
             if self._new_offsets is not None:
                 sources = [part for each in sources for part in by_offset(each, self._batch)]
             sight = Sight([each.visible for each in sources], self._batch.query_starts)
@@ -135,6 +149,14 @@ class TensorStep:
         cells = [table.pages for table in tables]
         origins = np.cumsum(list(map(len, cells))) - [table.stop for table in tables]
         return VisibleCells(np.concatenate(cells), ranges + origins.repeat(self._batch.counts))
+
+    def _positions(self, pool: Pool) -> Ints:
+        """Those of the cells that `_in_pool` gives."""
+        parts = [
+            calibrated_positions(sequence.index.positions, table.start, table.stop)
+            for sequence, table in zip(self._batch.sequences, self._tables(pool), strict=True)
+        ]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def _tables(self, pool: Pool) -> list[BlockTable]:
         """With pages of one cell and no other reservation, each ends with the step's cells."""

@@ -1,7 +1,8 @@
 """rq8_0, rq5_0 and rq4_0: a ggml format's blocks, of a row that a Hadamard transform has rotated.
 
 A key often has a few channels that are far larger than the rest, and those would set their block's
-scale. The rotation shares them out. llama.cpp's cache stores its quantised rows in this way.
+scale. The rotation shares them out. llama.cpp's cache does the same to keys whose size is a
+multiple of 64, and to values whose size is an odd multiple.
 """
 
 import functools

@@ -29,7 +29,7 @@ from kvcache.tensors.kernels.vector_math import (
 )
 
 
-class _TurboQuant(Format):
+class TurboQuant(Format):
     bits: int
     levels: list[float]
     unit: float
@@ -105,7 +105,7 @@ def _mirrored(positive: list[float]) -> list[float]:
     return [-level for level in reversed(positive)] + positive
 
 
-class TQ4(_TurboQuant):
+class TQ4(TurboQuant):
     """Its levels are rounded to bytes, which one instruction looks up. That adds 0.3% of error."""
 
     name, bits, unit = "tq4", 4, 46.5
@@ -124,7 +124,7 @@ class TQ4(_TurboQuant):
         return b.scaled_levels(self.levels, scale, packed)
 
 
-class TQ3(_TurboQuant):
+class TQ3(TurboQuant):
     """Eight codes fill three bytes, from the lowest bit up."""
 
     name, bits, unit = "tq3", 3, 1.0

@@ -9,7 +9,7 @@ The kernels have these arguments in common:
 - `counter`, from which threads claim their work, and `scratch`, which is each thread's own.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ import numpy as np
 from kvcache._util.arrays import Bytes, Floats, Ints
 from kvcache.tensors.kernels import decode, prefill, team
 from kvcache.tensors.kernels.basis import rotate_in_place
-from kvcache.tensors.kernels.compiler import Compiled, compiled
+from kvcache.tensors.kernels.compiler import Body, Compiled, compiled
 from kvcache.tensors.kernels.merge import merge
 from kvcache.tensors.kernels.packed import RowType
 from kvcache.tensors.kernels.schedule import Schedule, VisibleCells
@@ -28,6 +28,12 @@ NO_SINKS: Floats = np.empty(0, np.float32)
 _WORK_PER_THREAD = 1 << 20  # multiplications that repay waking a thread
 
 
+class Call(NamedTuple):
+    kernel: Compiled
+    scratch_size: int
+    arguments: tuple[object, ...]
+
+
 class PackedRows:
     """One layer's stored keys and values, and the kernels that can read them."""
 
@@ -35,15 +41,48 @@ class PackedRows:
         self.keys, self.key_type, self.values, self.value_type = keys, key_type, values, value_type
         self._kernels: dict[tuple[object, int], tuple[Compiled, int]] = {}
 
-    def kernel(self, body: Callable[..., None], group: int) -> tuple[Compiled, int]:
-        """Compiled for `group` query heads a KV head, and with the size of its scratch."""
+    def calls(
+        self, schedule: Schedule, queries: Floats, scale: float, softcap: float, partials: Floats
+    ) -> Iterator[Call]:
+        """What every thread runs to fill `partials`."""
+        group, queries = queries.shape[1] // len(self.keys), _in_basis(queries, self.key_type)
+        for body, arguments in self.work(schedule, queries, scale, softcap, partials):
+            yield Call(*self.kernel(body, group), arguments)
+
+    def restore(self, partials: Floats) -> None:
+        """Bring the sums of values out of the basis that they are stored in."""
+        rotate_in_place(self.value_type.format, self.value_type.dim, partials, back=True)
+
+    def work(
+        self, schedule: Schedule, queries: Floats, scale: float, softcap: float, partials: Floats
+    ) -> Iterator[tuple[Body, tuple[object, ...]]]:
+        """The kernels that a schedule calls for, and their arguments but for the scratch."""
+
+        def arguments(own: Floats, work: tuple[Ints, ...], out: Floats) -> tuple[object, ...]:
+            stored, counter = (self.keys, self.values, schedule.cells), np.zeros(1, np.int64)
+            return own, *stored, *work, scale, softcap, out, counter
+
+        for own, ranges in schedule.prefills:
+            share = partials[schedule.starts[own.start] : schedule.starts[own.stop]]
+            yield prefill.prefill, arguments(queries[own], (ranges,), share)
+        if len(schedule.shared_jobs):
+            shared = schedule.shared_jobs, schedule.groups
+            yield decode.decode_shared, arguments(queries, shared, partials)
+        if len(schedule.jobs):
+            yield decode.decode, arguments(queries, (schedule.jobs,), partials)
+
+    def kernel(self, body: Body, group: int, wrapper: Body | None = None) -> tuple[Compiled, int]:
+        """Compiled for `group` query heads a KV head, and with the size of its scratch.
+
+        A `wrapper` is a kernel that runs `body` with more arguments.
+        """
         if (body, group) not in self._kernels:
             types = self.key_type, self.value_type
             if body is prefill.prefill:
-                found = compiled(body, *types), prefill.scratch_size(*types)
+                found = compiled(wrapper or body, *types), prefill.scratch_size(*types)
             else:
                 sharers = decode.MOST_SHARERS if body is decode.decode_shared else 1
-                kernel = compiled(body, *types, team.size_for(group))
+                kernel = compiled(wrapper or body, *types, team.size_for(group))
                 found = kernel, decode.scratch_size(*types, sharers)
             self._kernels[body, group] = found
         return self._kernels[body, group]
@@ -66,12 +105,6 @@ class Sight:
         return self._schedules[group]
 
 
-class _Call(NamedTuple):
-    kernel: Compiled
-    scratch_size: int
-    arguments: tuple[object, ...]
-
-
 def attend(
     sources: Sequence[PackedRows],
     sight: Sight,
@@ -90,10 +123,10 @@ def attend(
     schedules, starts = sight.schedules(heads // len(sources[0].keys))
     partials = np.empty((starts.item(-1), heads, sources[0].value_type.dim + 2), np.float32)
     shares = [partials[starts.item(at, 0) : starts.item(at, -1)] for at in range(len(sources))]
-    calls: list[_Call] = []
+    calls: list[Call] = []
     work = 0
     for rows, own, schedule, share in zip(sources, queries, schedules, shares, strict=True):
-        calls += _calls(rows, schedule, _in_basis(own, rows.key_type), scale, softcap, share)
+        calls += rows.calls(schedule, own, scale, softcap, share)
         work += schedule.rows_seen * heads * dim
 
     def run() -> None:
@@ -102,31 +135,9 @@ def attend(
 
     run_together(run, min(threads, work // _WORK_PER_THREAD))
     for rows, share in zip(sources, shares, strict=True):
-        rotate_in_place(rows.value_type.format, rows.value_type.dim, share, back=True)
+        rows.restore(share)
     out = np.empty((tokens, heads, value_dim), np.float32)
     return out if compiled(merge)(partials, starts, sinks, queries[0], out) else None
-
-
-def _calls(
-    rows: PackedRows,
-    schedule: Schedule,
-    queries: Floats,
-    scale: float,
-    softcap: float,
-    partials: Floats,
-) -> Iterator[_Call]:
-    def call(body: Callable[..., None], own: Floats, work: tuple[Ints, ...], out: Floats) -> _Call:
-        stored, counter = (rows.keys, rows.values, schedule.cells), np.zeros(1, np.int64)
-        arguments = own, *stored, *work, scale, softcap, out, counter
-        return _Call(*rows.kernel(body, queries.shape[1] // len(rows.keys)), arguments)
-
-    for own, ranges in schedule.prefills:
-        share = partials[schedule.starts[own.start] : schedule.starts[own.stop]]
-        yield call(prefill.prefill, queries[own], (ranges,), share)
-    if len(schedule.shared_jobs):
-        yield call(decode.decode_shared, queries, (schedule.shared_jobs, schedule.groups), partials)
-    if len(schedule.jobs):
-        yield call(decode.decode, queries, (schedule.jobs,), partials)
 
 
 def _in_basis(queries: Floats, keys: RowType) -> Floats:

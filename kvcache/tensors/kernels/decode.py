@@ -8,6 +8,8 @@ does not depend on which cells the keys are in, or on the number of threads.
 `partials`. The other arguments are described in `attention`.
 """
 
+from collections.abc import Callable
+
 from kvcache.tensors.kernels import team
 from kvcache.tensors.kernels.packed import HeadRows, RowType, pitch
 from kvcache.tensors.kernels.simd import Pointer, Value, claim, loop, minimum
@@ -15,6 +17,9 @@ from kvcache.tensors.kernels.team import TILE, Team
 
 SEGMENT = 1024
 MOST_SHARERS = 16
+
+AdjustScores = Callable[[Team, Value, Value, Value, Value], None]
+"""`(team, token, head, tile, count)` may change a tile's scores before they are weighed."""
 
 
 def scratch_size(keys: RowType, values: RowType, sharers: int) -> int:
@@ -36,6 +41,8 @@ def decode(
     partials: Pointer,
     counter: Pointer,
     scratch: Pointer,
+    *,
+    adjust_scores: AdjustScores | None = None,
 ) -> None:
     """Each packed row is unpacked in registers, once for a team of `size` query heads."""
     heads, length = queries.shape[1], team.tile_for(key_type)
@@ -51,6 +58,8 @@ def decode(
         for tile in loop(job[0], stop, length):
             count = minimum(stop - tile, length)
             own.score(key_rows, tile, count, upcoming=value_rows)
+            if adjust_scores:
+                adjust_scores(own, job[2], head, tile, count)
             own.weigh(count, softcap)
             own.gather(value_rows, tile, count, upcoming=key_rows)
         own.finish(partials + (job[3] * heads + head) * partials.shape[2])
@@ -71,6 +80,8 @@ def decode_shared(
     partials: Pointer,
     counter: Pointer,
     scratch: Pointer,
+    *,
+    adjust_scores: AdjustScores | None = None,
 ) -> None:
     """The jobs from `groups[i]` to `groups[i + 1]` have the same cells, as a shared prefix does.
 
@@ -97,6 +108,8 @@ def decode_shared(
             rows = key_rows.unpack(tile, count, unpacked)
             for sharer in loop(0, sharers):
                 team_of(sharer).score(rows, tile, count)
+                if adjust_scores:
+                    adjust_scores(team_of(sharer), first[sharer * 4 + 2], head, tile, count)
                 team_of(sharer).weigh(count, softcap)
             rows = value_rows.unpack(tile, count, unpacked)
             for sharer in loop(0, sharers):

@@ -6,7 +6,7 @@ across the lanes, two vectors of them to a *panel*, so both matrix products are 
 routine and the softmax never works across lanes. The scratch memory does not depend on the context.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from kvcache.tensors.kernels.packed import HeadRows, RowType, cap_scores, pitch
 from kvcache.tensors.kernels.simd import (
@@ -50,9 +50,12 @@ def prefill(
     partials: Pointer,
     counter: Pointer,
     scratch: Pointer,
+    *,
+    adjust_keys: Callable[[Value, Value, Value, Pointer], None] | None = None,
 ) -> None:
     """Query `t` sees `cells[ranges[0, t] : ranges[1, t]]`, and neither bound falls as `t` rises.
 
+    `adjust_keys(kv_head, first, count, tile)` may change a tile of keys once it is unpacked.
     The other arguments are described in `attention`.
     """
     tokens, heads, width = partials.shape
@@ -87,6 +90,8 @@ def prefill(
         for tile in loop(0, end - origin, TILE):
             size = minimum(end - origin - tile, TILE)
             key_rows.unpack(origin + tile, (size + (STRIP - 1)) // STRIP * STRIP, key_tile)
+            if adjust_keys:
+                adjust_keys(kv_head, origin + tile, size, key_tile)
             value_rows.unpack(origin + tile, size, value_tile)
             for row in loop(0, count, panel):
                 panel_of(row).attend(key_tile, value_tile, tile, scores, softcap)

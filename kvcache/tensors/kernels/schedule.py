@@ -5,8 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvcache._util.arrays import Ints
+from kvcache._util.arrays import NOTHING, Ints
 from kvcache.tensors.kernels.decode import MOST_SHARERS, SEGMENT
+
+FIRST = -1
+"""Stands for the position of a text's first token, which a calibration gives means of its own."""
 
 _FEWEST_PREFILL_ROWS = 12  # with fewer, too much of a panel would be padding
 _FEWEST_SHARERS = 3  # who repay unpacking a segment into memory
@@ -17,13 +20,15 @@ class VisibleCells(NamedTuple):
 
     cells: Ints
     ranges: Ints
+    positions: Ints = NOTHING
+    """That of each of the cells, if the rows are calibrated."""
 
     def split(self, recent: "VisibleCells") -> "tuple[VisibleCells, VisibleCells]":
         """Divide what is visible into the older tokens, and those that `recent` has too."""
         first, stop = self.ranges
         count = np.minimum(recent.ranges[1] - recent.ranges[0], stop - first)
         newer = np.array([recent.ranges[1] - count, recent.ranges[1]])
-        older = VisibleCells(self.cells, np.array([first, stop - count]))
+        older = self._replace(ranges=np.array([first, stop - count]))
         return older, VisibleCells(recent.cells, newer)
 
 
@@ -35,7 +40,7 @@ class Schedule:
     """
 
     def __init__(self, visible: VisibleCells, query_starts: Ints, heads_per_kv_head: int) -> None:
-        self.cells, (first, stop) = visible
+        self.visible, self.cells, (first, stop) = visible, visible.cells, visible.ranges
         counts = query_starts[1:] - query_starts[:-1]
         many = counts * heads_per_kv_head >= _FEWEST_PREFILL_ROWS
         self.prefills = [
