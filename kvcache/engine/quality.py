@@ -3,6 +3,7 @@
 import argparse
 import inspect
 import re
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -73,7 +74,6 @@ class Result:
 
 
 class _Step(NamedTuple):
-    tokens: int
     seconds: float
     scored: slice
     """Which of the text's scored tokens it has."""
@@ -101,15 +101,15 @@ class Trial:
         calibration: "kv.Calibration | None" = None,
         progress: Progress = None,
     ) -> Result:
-        divergence, agreed, prefill, decode = 0.0, 0, [], []
+        divergence, agreed, timed = 0.0, 0, []
         used = {"calibration": calibration if setting.calibrated else None}
         for step in self._run(setting.arguments | used, progress):
             ours, theirs = step.log_probabilities, exact[step.scored]
             divergence += float((np.exp(theirs) * (theirs - ours)).sum(dtype=float))
             agreed += int((ours.argmax(axis=1) == theirs.argmax(axis=1)).sum())
-            (decode if step.tokens == 1 else prefill).append((step.tokens, step.seconds))
-        tokens, seconds = np.sum(prefill, axis=0)
-        speeds = float(tokens / seconds), 1 / float(np.median(decode, axis=0)[1])
+            timed.append(step.seconds)
+        prefill, decode = sum(timed[:-_DECODED]), statistics.median(timed[-_DECODED:])
+        speeds = (len(self._tokens) - _DECODED) / prefill, 1 / decode
         return Result(max(divergence, 0) / len(exact), agreed / len(exact), *speeds)
 
     def _run(self, settings: dict[str, Any], progress: Progress) -> Iterator[_Step]:
@@ -127,7 +127,7 @@ class Trial:
                         cache, {seq: chunk}, rows=rows if chunk[1:].size else None
                     )
                     seconds = time.perf_counter() - started
-                    yield _Step(len(chunk), seconds, scored, _log_softmax(logits[: len(rows)]))
+                    yield _Step(seconds, scored, _log_softmax(logits[: len(rows)]))
                     if progress:
                         progress(len(seq))
 
