@@ -14,18 +14,9 @@ from kvcache.tensors.formats.table import named
 from kvcache.tensors.layout import CacheLayout
 
 _WITH_WINDOWS = (
-    *(
-        "afmoe",
-        "cohere2",
-        "dots3",
-        "exaone",
-        "gemma",
-        "gpt_oss",
-        "gpt-oss",
-        "gptoss",
-        "granite_swa",
-    ),
-    *("granitemoe_swa", "laguna", "lfm2", "llama4", "mellum", "mimo", "muse", "olmo", "step3"),
+    *("afmoe", "beam", "cohere2", "dots3", "exaone", "flint", "gemma", "gpt_oss", "gpt-oss"),
+    *("gptoss", "granite_swa", "granitemoe_swa", "inkling2", "kolibri1", "laguna", "lfm2", "lfm3"),
+    *("llama4", "mellum", "mimo", "muse", "olmo", "step3"),
 )
 """The families that get a window pool. llama.cpp keeps any other's windows whole."""
 _WITH_DRAFT_STATES = (
@@ -80,6 +71,8 @@ def keeps_draft_states(model: Architecture) -> bool:
 
 
 def _require_possible(model: Architecture, k: str, v: str) -> None:
+    if model.family in ("dory", "iquestloopcoder", "ouro"):
+        raise UnsupportedError(f"llama.cpp cannot run {model.family}'s looped layers")
     if model.compressed:
         raise UnsupportedError(
             f"cannot tell how llama.cpp lays out {model.family}'s compressed rows"

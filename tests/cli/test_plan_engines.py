@@ -152,6 +152,7 @@ def test_layers_are_refused_where_they_would_leave_compressed_rows_out():
         (V41, "--engine llama.cpp", "cannot tell"),
         (V41 | {"compress_ratios": [0, 3, 3, 3]}, "", "compress_ratios has 3"),
         (V41 | {"compress_ratios": [0]}, "", "an entry for each of 4 layers"),
+        (LOOPED, "--engine llama.cpp", "cannot run ouro"),
         (LOOPED | {"total_ut_steps": 10**6}, "", "at most"),
     ],
 )
