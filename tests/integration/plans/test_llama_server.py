@@ -18,7 +18,7 @@ TOKENS, CACHE_RAM = 400, 3
 
 
 def test_checkpoints_and_warm_conversations_are_as_planned(tmp_path, capsys):
-    """This build saves a micro-batch of rows besides the window, so the prompts are shorter than that."""
+    """Prompts are shorter than the window, since this build saves some rows behind it too."""
     model = served_models.write(tmp_path / "model.gguf", "gemma3", window=512)
     options = "--engine", "llama.cpp", "--slots", 1, "--checkpoints", 1, "--cache-ram", CACHE_RAM
     main(["plan", str(model), "--json", "--context", str(TOKENS), *map(str, options)])
