@@ -1,7 +1,7 @@
 """What a format must define. Each format has a plain NumPy half to read and a SIMD half to run."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from kvcache._util.arrays import Bytes, Floats
 from kvcache.tensors.kernels.simd import Pointer, Value
@@ -20,6 +20,17 @@ class Format(ABC):
     """Whether it is a float format of 16 bits or more, which `exact_recent` leaves alone."""
     rotated = False
     """Whether `read` gives the row after `rotate`, and not as it was."""
+    code_bits = 0
+    """The bits of a code, if each value is an integer code × `stored_scale` × `scale_factor`.
+
+    Decode attention can then multiply integers. A format that leaves this 0 needs only `read`.
+    """
+    nibble_levels: Sequence[int] = ()
+    """The 16 integers that codes of 4 bits stand for, unless there is a `zero_point`."""
+    zero_point = 0
+    """What to subtract from a code of 4 bits. That is quicker than looking its level up."""
+    has_one_scale = False
+    """Whether all the pieces of a row have the same `stored_scale`."""
 
     def __repr__(self) -> str:
         return self.name
@@ -66,6 +77,17 @@ class Format(ABC):
     @abstractmethod
     def read(self, row: Pointer, dim: int, piece: Value, count: int, lanes: int) -> Iterator[Value]:
         """Emit code that decodes `count <= 32` values from `32 × piece` on, `lanes` at a time."""
+
+    def codes(self, row: Pointer, piece: Value) -> Value:
+        """Emit code that gives a piece's codes: 32 signed bytes, or 16 bytes of nibbles."""
+        raise NotImplementedError
+
+    def stored_scale(self, row: Pointer, piece: Value) -> Value:
+        """Emit code that gives the bits of the float16 that scales a piece's `codes`."""
+        raise NotImplementedError
+
+    def scale_factor(self, dim: int) -> float:
+        return 1.0
 
     def rotate(self, vectors: list[Value], back: bool = False) -> list[Value]:
         """Emit code that rotates a whole row into the format's basis, or `back`."""

@@ -85,6 +85,9 @@ class BlockFormat(Format):
     def read(self, row: Pointer, dim: int, piece: Value, count: int, lanes: int) -> Iterator[Value]:
         return self.decode(row + piece * self.nbytes, lanes)
 
+    def stored_scale(self, row: Pointer, piece: Value) -> Value:
+        return (row + piece * self.nbytes).cast(I16)[0]
+
 
 # The plain half
 

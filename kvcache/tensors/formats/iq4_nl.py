@@ -19,6 +19,7 @@ _NEGLIGIBLE = 1e-15  # a block that is all below this is stored as zero bytes
 
 class IQ4_NL(b.BlockFormat):
     name, nbytes, limit = "iq4_nl", 18, b.HALF_LIMIT * 100  # the fit can raise the scale a little
+    code_bits, nibble_levels = 4, LEVELS
 
     def plain_encode(self, blocks: Floats) -> Bytes:
         peak = b.plain_signed_peak(blocks)
@@ -52,3 +53,6 @@ class IQ4_NL(b.BlockFormat):
 
     def decode(self, packed: Pointer, lanes: int) -> Iterator[Value]:
         return b.scaled_levels(LEVELS, b.load_half(packed, lanes), packed + 2)
+
+    def codes(self, row: Pointer, piece: Value) -> Value:
+        return (row + piece * self.nbytes + 2).load(16)

@@ -14,6 +14,7 @@ _JUST_UNDER_HALF = 0.49999997  # adding 0.5 itself would round 0.49999997 up to 
 
 class Q8_0(b.BlockFormat):
     name, nbytes, limit = "q8_0", 34, b.HALF_LIMIT * 127
+    code_bits = 8
 
     def plain_encode(self, blocks: Floats) -> Bytes:
         d = np.abs(blocks).max(axis=1, keepdims=True) / np.float32(127)
@@ -37,3 +38,6 @@ class Q8_0(b.BlockFormat):
         d = b.load_half(packed, lanes)
         for at in range(0, PIECE, lanes):
             yield (packed + 2 + at).load(lanes).to(F32) * d
+
+    def codes(self, row: Pointer, piece: Value) -> Value:
+        return (row + piece * self.nbytes + 2).load(PIECE)

@@ -24,6 +24,8 @@ class Rotated(Format):
 
     def __init__(self, inner: BlockFormat) -> None:
         self.name, self.limit, self._inner = f"r{inner.name}", inner.limit, inner
+        self.code_bits, self.zero_point = inner.code_bits, inner.zero_point
+        self.nibble_levels = inner.nibble_levels
 
     def block(self, dim: int) -> tuple[int, int] | None:
         return None if dim % PIECE or dim > rotation.MAX_DIM else (dim, self._inner.row_bytes(dim))
@@ -54,6 +56,12 @@ class Rotated(Format):
 
     def read(self, row: Pointer, dim: int, piece: Value, count: int, lanes: int) -> Iterator[Value]:
         return self._inner.read(row, dim, piece, count, lanes)
+
+    def codes(self, row: Pointer, piece: Value) -> Value:
+        return self._inner.codes(row, piece)
+
+    def stored_scale(self, row: Pointer, piece: Value) -> Value:
+        return self._inner.stored_scale(row, piece)
 
     def rotate(self, vectors: list[Value], back: bool = False) -> list[Value]:
         return rotation.hadamard(vectors)  # it is its own inverse

@@ -17,7 +17,17 @@ from kvcache._util.arrays import Array, Bytes, Floats
 from kvcache.tensors.formats import blocks as b
 from kvcache.tensors.formats import rotation
 from kvcache.tensors.formats.base import Format
-from kvcache.tensors.kernels.simd import I8, I32, LANES, Pointer, Value, constant, maximum, where
+from kvcache.tensors.kernels.simd import (
+    I8,
+    I16,
+    I32,
+    LANES,
+    Pointer,
+    Value,
+    constant,
+    maximum,
+    where,
+)
 from kvcache.tensors.kernels.vector_math import (
     PIECE,
     across,
@@ -110,6 +120,7 @@ class TQ4(TurboQuant):
 
     name, bits, unit = "tq4", 4, 46.5
     levels = _mirrored([6, 18, 31, 44, 58, 75, 96, 127])
+    code_bits, nibble_levels, has_one_scale = 4, tuple(map(int, levels)), True
 
     def plain_pack(self, codes: Array) -> Bytes:
         return b.plain_pack_nibbles(codes)
@@ -122,6 +133,15 @@ class TQ4(TurboQuant):
 
     def unpack(self, packed: Pointer, scale: Value) -> Iterator[Value]:
         return b.scaled_levels(self.levels, scale, packed)
+
+    def codes(self, row: Pointer, piece: Value) -> Value:
+        return (row + 2 + piece * 16).load(16)
+
+    def stored_scale(self, row: Pointer, piece: Value) -> Value:
+        return row.cast(I16)[0]
+
+    def scale_factor(self, dim: int) -> float:
+        return 1 / self._length(dim)
 
 
 class TQ3(TurboQuant):

@@ -15,6 +15,7 @@ from kvcache._util.arrays import Bytes, Floats
 from kvcache.tensors.formats import blocks as b
 from kvcache.tensors.kernels.simd import (
     F32,
+    I8,
     I32,
     Pointer,
     Value,
@@ -52,7 +53,7 @@ class _Uniform(b.BlockFormat):
             codes &= 15
         (packed + self.nbytes - 16).store(b.pack_nibbles(codes))
 
-    def codes(self, packed: Pointer, lanes: int) -> Iterator[Value]:
+    def wide_codes(self, packed: Pointer, lanes: int) -> Iterator[Value]:
         fifths = (packed + self.header).cast(I32)[0]
         for part, low in enumerate(b.nibbles(packed + self.nbytes - 16, lanes)):
             fifth = bits_of(fifths, part * lanes, lanes)
@@ -63,16 +64,17 @@ class _Uniform(b.BlockFormat):
     ) -> Iterator[Value]:
         """The `value` of each code. With 16 lanes it is quicker to look them up in a table."""
         if lanes < 16:
-            return map(value, self.codes(packed, lanes))
+            return map(value, self.wide_codes(packed, lanes))
         every = (list(range(first, first + lanes)) for first in range(0, self.top, lanes))
         table = join([value(constant(codes, I32)) for codes in every])
-        return (look_up(table, codes) for codes in self.codes(packed, lanes))
+        return (look_up(table, codes) for codes in self.wide_codes(packed, lanes))
 
 
 class Symmetric(_Uniform):
     def __init__(self, name: str, bits: int) -> None:
         super().__init__(name, bits, header=2)
-        self.middle = 2 ** (bits - 1)
+        self.middle, self.code_bits = 2 ** (bits - 1), bits
+        self.zero_point = self.middle if bits == 4 else 0
         self.limit = b.HALF_LIMIT * self.middle
 
     def plain_encode(self, blocks: Floats) -> Bytes:
@@ -93,6 +95,18 @@ class Symmetric(_Uniform):
     def decode(self, packed: Pointer, lanes: int) -> Iterator[Value]:
         d = b.load_half(packed, lanes)
         return self.values(packed, lanes, lambda codes: (codes - self.middle).to(F32) * d)
+
+    def codes(self, row: Pointer, piece: Value) -> Value:
+        packed = row + piece * self.nbytes
+        nibbles = (packed + self.nbytes - 16).load(16)
+        if self.bits == 4:
+            return nibbles
+        twice = join([nibbles, nibbles]).view(I32)
+        low = (twice >> constant([0] * 4 + [4] * 4, I32)).view(I8) & 15
+        words = (packed + self.header).cast(I32)[0].spread(8).view(I8)
+        fifths = words.pick(place // 16 * 16 + place // 8 for place in range(32))  # its bit's byte
+        bits = constant([1 << place % 8 for place in range(32)], I8)
+        return low + where((fifths & bits).equals(0), constant(-self.middle, I8), 0)
 
 
 class WithMinimum(_Uniform):

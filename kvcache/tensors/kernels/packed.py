@@ -1,6 +1,6 @@
 """All that attention knows of a format: how to read a piece of a row."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -23,6 +23,10 @@ class Readable(Protocol):
     """A format, as the kernels see it."""
 
     rotated: bool
+    code_bits: int
+    zero_point: int
+    has_one_scale: bool
+    nibble_levels: Sequence[int]
 
     def __hash__(self) -> int: ...
 
@@ -33,6 +37,12 @@ class Readable(Protocol):
     def read(
         self, row: Pointer, dim: int, piece: Value, count: int, lanes: int
     ) -> Iterator[Value]: ...
+
+    def codes(self, row: Pointer, piece: Value) -> Value: ...
+
+    def stored_scale(self, row: Pointer, piece: Value) -> Value: ...
+
+    def scale_factor(self, dim: int) -> float: ...
 
 
 @dataclass(frozen=True, repr=False)
@@ -60,11 +70,20 @@ class HeadRows:
         """The row of token `index`. Past the end it is the last token's, so tiles need no tail."""
         return self._base + self._offset(index)
 
-    def located(self, first: Value, count: int) -> Callable[[Value], Pointer]:
-        """`row(first + i)` for `i < count`, worked out beforehand, for several passes."""
-        offsets = temporary(count, I64)
-        for i in loop(0, count):
-            offsets[i] = self._offset(first + i)
+    def located(
+        self, first: Value, count: int, stop: Value | None = None
+    ) -> Callable[[Value], Pointer]:
+        """`row(first + i)` for `i < count`, worked out beforehand, for several passes.
+
+        `count` is a multiple of 8. From the token `stop` on, the row before it is repeated.
+        """
+        offsets, stop = temporary(count, I64), self._cells.shape[0] if stop is None else stop
+        with when(first + count <= stop):
+            for i in loop(0, count, 8):
+                (offsets + i).store((self._cells + first + i).load(8) * self._stride)
+        with when(first + count > stop):
+            for i in loop(0, count):
+                offsets[i] = self._offset(minimum(first + i, stop - 1))
         return lambda i: self._base + offsets[i]
 
     def read(self, row: Pointer, piece: Value, count: int) -> Iterator[Value]:
@@ -85,7 +104,7 @@ class HeadRows:
         share = -(-self.nbytes // turns)
 
         def prefetch_next() -> None:
-            start = row_of(minimum(turn.value // turns, count - 1)) + turn.value % turns * share
+            start = row_of(turn.value // turns % count) + turn.value % turns * share
             for offset in range(0, share, 64):
                 (start + offset).prefetch()
             turn.value += 1

@@ -95,6 +95,10 @@ class Value:
     def __getitem__(self, lane: Operand) -> Value:
         return Value(target.builder.extract_element(self.ir, _value(lane, I32).ir))
 
+    def shifted_right(self, bits: int) -> Value:
+        """`self >> bits`, but keeping the sign."""
+        return Value(target.builder.ashr(self.ir, constant(bits, self.kind, self.lanes).ir))
+
     def to(self, kind: Kind, *, signed: bool = True) -> Value:
         """Convert each lane. Floats become integers by truncation."""
         if kind == self.kind:
@@ -200,6 +204,7 @@ def temporary(count: int, kind: Kind = F32) -> Pointer:
     """Room for `count` numbers, until the kernel returns."""
     with target.builder.goto_entry_block():
         slot = target.builder.alloca(kind, count)
+    slot.align = 64
     return Pointer(slot, kind)
 
 

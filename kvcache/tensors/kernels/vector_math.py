@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
+from llvmlite import ir
+
 from kvcache.tensors.kernels.simd import (
     F16,
     F32,
@@ -104,6 +106,11 @@ def across(combine: Combine, vector: Value, stride: int = 1) -> Value:
     return vector
 
 
+def any_lane(condition: Value) -> Value:
+    """Whether a comparison of vectors holds in any lane."""
+    return condition.view(ir.IntType(condition.lanes)).to(I32, signed=False) > 0
+
+
 def reduce_each(combine: Combine, vectors: Sequence[Value]) -> Value:
     """A vector whose lane `i` combines the lanes of `vectors[i]`, for as many as it has lanes.
 
@@ -164,6 +171,11 @@ def exp(x: Value) -> Value:
     rest = fma(power, 2.12194440e-4, fma(power, -0.693359375, x))  # ln 2, in two parts
     series = _polynomial(rest, [1.0, 1.0, 0.49999994, 0.16666521, 0.04166839, 8.3687e-3, 1.3814e-3])
     return where(x < -80.0, 0.0, series * ((shifted.view(I32) + 127) << 23).view(F32))
+
+
+def rough_log(x: Value) -> Value:
+    """The natural logarithm within 0.06, from the float's bits. That of 0 is -88."""
+    return (x.view(I32).to(F32) * 2.0**-23 - 127.0) * math.log(2)
 
 
 def tanh(x: Value) -> Value:

@@ -14,7 +14,7 @@ from kvcache.tensors.kernels.packed import RowType
 X86 = "x86_64-unknown-linux-gnu"
 TARGETS = {  # the triple, the processor, its features, and a register that only it has
     "aarch64": ("aarch64-unknown-linux-gnu", "neoverse-n1", {"aarch64"}, "v16.4s"),
-    "AVX-512": (X86, "skylake-avx512", {"ssse3", "f16c", "avx2", "avx512f"}, "%zmm"),
+    "AVX-512": (X86, "skylake-avx512", {"ssse3", "f16c", "avx2", "avx512f", "avx512bw"}, "%zmm"),
     "AVX2": (X86, "haswell", {"ssse3", "f16c", "avx2"}, "%ymm"),
 }
 KINDS = {"f": simd.F32, "b": simd.I8, "i": simd.I64}
