@@ -111,6 +111,13 @@ class Caller:
             if not self.do("step", seq, [0] * count):
                 return
 
+    def prefill_together(self, seqs: list[int]) -> None:
+        """In batches, until their prompts are done or a batch is refused."""
+        while left := {seq: count for seq in seqs if (count := len(self.live[seq].prompt))}:
+            parts = [(seq, [0] * min(count, self.setup.max_batch)) for seq, count in left.items()]
+            if not self.do("batch", parts):
+                return
+
     def hurry(self, seq: int, count: int) -> None:
         """Add `count` tokens in one step if the cache takes that, or else in whole batches."""
         model, setup = self.live[seq], self.setup

@@ -108,6 +108,21 @@ class Prompts:
             return [total - 1 for total in itertools.accumulate(strides)]
         return [start] if name == "checkpoint_at" else random.choice([None, "x", "x", "y"])
 
+    def ending_in_images(self, tokens: list[int], options: dict[str, Any]) -> Prompt:
+        """The prompt, and then a message that closes with two or three small images."""
+        random, images = self._random, list(options.get("media", ()))
+        stop = len(tokens) + self.size(len(tokens))
+        for _ in range(random.choice([2, 2, 3])):
+            start, stop = stop, stop + random.choice([1, 1, 1, 2])
+            images.append((start, stop, random.choice(_DIGESTS)))
+        tokens = tokens + self.tokens(stop + self.chance(0.3) - len(tokens))
+        return tokens, fitted(options | {"media": images}, len(tokens))
+
+    def other_image(self, image: Image) -> Image:
+        """Another picture in the same place."""
+        start, stop, digest = image
+        return start, stop, self._random.choice([other for other in _DIGESTS if other != digest])
+
     def _media(self, length: int, images: list[Image]) -> list[Image]:
         """The images with one of them changed, moved or dropped, or with more before them."""
         random = self._random
@@ -125,7 +140,7 @@ class Prompts:
             elif how == "swap" and images:
                 digest, images[0] = images[0][2], (*images[0][:2], digest)
             else:
-                digest = random.choice([other for other in _DIGESTS if other != digest])
+                *_, digest = self.other_image((start, stop, digest))
             images[at:at] = [] if how == "drop" else [(start, stop, digest)]
         kept: list[Image] = []
         for start, stop, digest in images:

@@ -54,6 +54,7 @@ class Protocol:
     """About how many of a cache's operations take as long as one of these."""
     ingredients: Callable[[Script], frozenset[str]]
     simplifications: Iterable[shrink.Simplification]
+    circumstances: Iterable[shrink.Circumstance]
     renumbered: Callable[[Script], Script]
     gaps: Callable[[Description, frozenset[str], Tally], dict[str, list[str]]]
 
@@ -106,6 +107,7 @@ _CACHES = Protocol(
     operation_cost=1,
     ingredients=runner.ingredients,
     simplifications=shrink.SIMPLIFICATIONS,
+    circumstances=shrink.CIRCUMSTANCES,
     renumbered=shrink.renumbered,
     gaps=gaps.gaps,
 )
@@ -120,6 +122,7 @@ _SCHEDULERS = Protocol(
     operation_cost=5,
     ingredients=scheduler_runner.ingredients,
     simplifications=scheduler_shrink.SIMPLIFICATIONS,
+    circumstances=(),
     renumbered=scheduler_shrink.renumbered,
     gaps=scheduler_runner.gaps,
 )

@@ -68,6 +68,27 @@ def edited_images(caller: Caller) -> None:
         caller.send(tokens, options := fitted(options | {"media": media}, len(tokens)))
 
 
+def image_chat(caller: Caller) -> None:
+    """A message with several images is answered.
+
+    The next turn follows, and then that of chats in which one of the images is different or gone.
+    """
+    if not {"media", "release"} <= caller.features:
+        return
+    prompts = caller.prompts
+    tokens, options = prompts.ending_in_images(*caller.prompt())
+    if (seq := caller.begin(tokens, options)) is None:
+        return
+    caller.prefill(seq)
+    caller.grow(seq, max(prompts.size(len(tokens)), caller.setup.block_size))
+    turn, images = tokens + caller.live[seq].tokens[len(tokens) :], options["media"]
+    caller.do("release", seq)
+    caller.ask(turn, options)
+    for at in range(len(images))[-3:]:
+        other = [prompts.other_image(images[at])] if prompts.chance(0.5) else []
+        caller.ask(turn, options | {"media": [*images[:at], *other, *images[at + 1 :]]})
+
+
 def many_adapters(caller: Caller) -> None:
     """One prompt goes to more LoRA adapters than fit at once, and then to some of them again."""
     if not {"adapter", "release"} <= caller.features:
@@ -176,6 +197,22 @@ def arrivals(caller: Caller) -> None:
     most = caller.setup.max_batch
     counts = {seq: min(len(model.prompt) or 1, most) for seq, model in caller.live.items()}
     caller.do("batch", [(seq, caller.prompts.tokens(count)) for seq, count in counts.items()])
+
+
+def system_prompt(caller: Caller) -> None:
+    """Twice, requests that start alike are computed together, and end in any order."""
+    if not {"prompt", "batch", "release"} <= caller.features:
+        return
+    random, prompts, setup = caller.random, caller.prompts, caller.setup
+    tokens, options = caller.prompt()
+    tokens = tokens + prompts.tokens(setup.block_size)
+    for _ in range(2):
+        endings = [prompts.stranger(random.randint(1, 3))[0] for _ in range(random.randint(2, 3))]
+        burst = [caller.begin(tokens + end, fitted(options, len(tokens + end))) for end in endings]
+        live = [seq for seq in caller.live if seq in burst]
+        caller.prefill_together(live)
+        for seq in random.sample(live, len(live)):
+            caller.do("release", seq)
 
 
 def abort(caller: Caller) -> None:
@@ -349,6 +386,8 @@ WEIGHTS: dict[Scenario, int] = {
     edit: 2,
     chain: 2,
     arrivals: 2,
+    system_prompt: 2,
+    image_chat: 2,
     **dict.fromkeys([distant_difference, echo, decode, batch, abort, fill, fork, truncate], 1),
     **dict.fromkeys([resend, edited_images, many_adapters, reload_weights], 1),
     **dict.fromkeys([long_answer, speculation, detour, save, restore, restart, release, churn], 1),
@@ -357,9 +396,11 @@ WEIGHTS: dict[Scenario, int] = {
 
 _NEEDS: dict[Scenario, set[str]] = {
     edited_images: {"media"},
+    image_chat: {"media"},
     many_adapters: {"adapter"},
     reload_weights: {"reload_weights"},
     arrivals: {"prompt", "batch"},
+    system_prompt: {"prompt", "batch"},
 }
 
 

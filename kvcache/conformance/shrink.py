@@ -5,12 +5,14 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from kvcache.conformance.prompts import fitted
+from kvcache.conformance.prompts import Image, fitted
 from kvcache.conformance.runner import Operation, named_sequences
 from kvcache.conformance.targets import IDENTITY
 
 Script = list[Operation]
 Simplification = Callable[[Script], Iterator[Script]]
+Circumstance = Callable[[Script], Script]
+"""It takes itself out of a script, and leaves alone one that does not have it."""
 _SHORT = 30  # operations, below which trying each in turn is cheap
 
 
@@ -130,6 +132,32 @@ def _rewired(script: Script) -> Iterator[Script]:
     yield [_with_tokens(each, lambda t: [0] * len(t)) for each in script]
     for option in IDENTITY[1:]:
         yield [_without_option(each, option) if each[0] == "begin" else each for each in script]
+    for at in range(max((len(_images(each)) for each in script), default=0)):
+        yield [_without_image(each, at) if len(_images(each)) > 1 else each for each in script]
+
+
+def _put_off(script: Script) -> Iterator[Script]:
+    """Give a sequence's tokens to its next step, where either of the two is in a batch."""
+    for at, operation in enumerate(script):
+        for seq, tokens in (old := _parts(operation)).items():
+            to = next((n for n in range(at + 1, len(script)) if seq in _parts(script[n])), None)
+            if to is not None and "batch" in (operation[0], script[to][0]):
+                new, others = _parts(script[to]), {s: old[s] for s in old if s != seq}
+                before = [*script[:at], *_stepping(others), *script[at + 1 : to]]
+                yield [*before, *_stepping(new | {seq: tokens + new[seq]}), *script[to + 1 :]]
+
+
+def _parts(operation: Operation) -> dict[int, list[int]]:
+    """The tokens of a step or a batch, by sequence."""
+    name, *arguments = operation
+    return dict([arguments] if name == "step" else arguments[0] if name == "batch" else ())
+
+
+def _stepping(parts: dict[int, list[int]]) -> Script:
+    """A batch, a step or nothing."""
+    if len(parts) > 1:
+        return [("batch", list(parts.items()))]
+    return [("step", *part) for part in parts.items()]
 
 
 def _pooled(script: Script) -> Iterator[Script]:
@@ -213,6 +241,15 @@ def _without_option(begin: Operation, option: str) -> Operation:
     return *begin[:3], {name: value for name, value in begin[3].items() if name != option}
 
 
+def _images(operation: Operation) -> list[Image]:
+    return list(operation[3].get("media", ())) if operation[0] == "begin" else []
+
+
+def _without_image(begin: Operation, at: int) -> Operation:
+    images = _images(begin)
+    return *begin[:3], begin[3] | {"media": images[:at] + images[at + 1 :]}
+
+
 def _renamed(script: Script, names: dict[int, int]) -> Script:
     def renamed(name: str, *arguments: Any) -> Operation:
         if name in ("batch", "abort"):
@@ -228,11 +265,31 @@ def renumbered(script: Script) -> Script:
     return _renamed(script, {seq: number for number, seq in enumerate(order)})
 
 
+def _without_several_images(script: Script) -> Script:
+    return [operation for operation in script if len(_images(operation)) < 2]
+
+
+def _without_earlier_batches(script: Script) -> Script:
+    """Each batch before the last operation becomes steps."""
+    steps: Script = []
+    for operation in script[:-1]:
+        steps += [("step", *part) for part in _parts(operation).items()] or [operation]
+    return steps + script[-1:]
+
+
+CIRCUMSTANCES = (_without_several_images, _without_earlier_batches)
+"""What tells apart two faults of a cache that need the same features.
+
+To confuse a prompt's images with each other is not to misjudge one image. And a batch that leaves
+the cache wrong is not one whose own results are wrong.
+"""
+
 SIMPLIFICATIONS = (
     _without_a_sequence,
     _with_fewer_tokens,
     without_a_stretch,
     _rewired,
+    _put_off,
     _simpler_everywhere,
     _pooled,
 )

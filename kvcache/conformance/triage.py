@@ -7,7 +7,7 @@ from kvcache.conformance.adapter import Setup
 from kvcache.conformance.engine import Engine
 from kvcache.conformance.protocols import protocol_of, run_script
 from kvcache.conformance.report import Finding
-from kvcache.conformance.shrink import Script, shrink
+from kvcache.conformance.shrink import Circumstance, Script, shrink
 from kvcache.conformance.violation import Violation
 
 BASIC = frozenset({"prompt", "release"})
@@ -15,6 +15,7 @@ BASIC = frozenset({"prompt", "release"})
 
 _FATAL = ("crash", "hang")
 _SIMPLER_SETUPS = 8
+_MOST_FALSE_LEADS = 2  # failures that are shrunk in vain for their circumstances, in a whole run
 # Work is counted in operations and never in seconds, so that a slow machine finds the same.
 _NEW_CACHE_COST = 4
 _NEW_PROCESS_COST = 500
@@ -36,6 +37,7 @@ class Triage:
         self._ingredients = self._protocol.ingredients
         self.findings: list[Finding] = []
         self._originals: list[tuple[Finding, Finding]] = []  # each shrunk failure, and as it was
+        self._false_leads = 0
 
     def original(self, finding: Finding) -> Finding:
         """A finding as it was before it was shrunk."""
@@ -45,20 +47,23 @@ class Triage:
         """Note a failure. Return, for each fault that it showed, the features that that needs."""
         # A finding may take other operations to show in this set-up, and have been shrunk here too.
         here = [f for f, _ in self._originals if f.setup == setup and f not in self.findings]
-        known = next(
-            (f for f in self.findings + here if self._explains(f, setup, script, violation)), None
-        )
-        if known is None:
-            new = self._shrunk(setup, script, violation)
+        suspects = self.findings + here
+        suspects.sort(key=lambda f: len(self._circumstances(f.operations)), reverse=True)
+        known = next((f for f in suspects if self._explains(f, setup, script, violation)), None)
+        if known is None or self._needs_more(known, setup, script):
+            new, count = self._shrunk(setup, script, violation), len(self.findings)
             self._add(new)
+            self._false_leads += known is not None and len(self.findings) <= count
             return {self._ingredients(new.operations)}
         needs = self._ingredients(known.operations)
         shown = {needs} if needs <= self._ingredients(script) else set()
         # If it still fails without something that the known fault needs, there is another.
-        for name in sorted(needs & set(self._protocol.operations)) if self._engine.alive else ():
-            rest = [operation for operation in script if operation[0] != name]
+        names = sorted(needs & set(self._protocol.operations))
+        rests = [[operation for operation in script if operation[0] != name] for name in names]
+        rests += [without(script) for without in self._circumstances(known.operations)]
+        for rest in rests if self._engine.alive else ():
             ran, wrong = self._run(setup, rest)
-            if wrong and len(rest) < len(script):
+            if wrong and rest != script:
                 return shown | self.record(setup, ran, wrong)
         return shown
 
@@ -84,10 +89,22 @@ class Triage:
         missing = (needs if rule_counts else needs - BASIC) - self._ingredients(script)
         if missing or (rule_counts and violation.rule != known.rule):
             return False
+        if not set(self._circumstances(known.operations)) <= set(self._circumstances(script)):
+            return False
         if setup == known.setup or known.rule == "hang":
             return True
         _, wrong = self._run(setup, known.operations)
         return wrong is not None and wrong.rule == known.rule
+
+    def _needs_more(self, known: Finding, setup: Setup, script: Script) -> bool:
+        """Whether a failure needs a circumstance that the known fault does not."""
+        if known.rule in _FATAL or self._false_leads >= _MOST_FALSE_LEADS:
+            return False
+        extra = [c for c in self._circumstances(script) if c(known.operations) == known.operations]
+        return any(self._run(setup, without(script))[1] is None for without in extra)
+
+    def _circumstances(self, script: Script) -> list[Circumstance]:
+        return [without for without in self._protocol.circumstances if without(script) != script]
 
     def _add(self, new: Finding) -> None:
         same = [old for old in self.findings if self._same(new, old)]
@@ -138,10 +155,12 @@ class Triage:
         return ran, wrong
 
     def _same(self, a: Finding, b: Finding) -> bool:
-        """Whether two shrunk findings tell one story: the same error, or rule and features."""
+        """Whether two shrunk findings tell one story: the same error, or rule and needs."""
         if a.rule == b.rule == "crash":
             one_line = _origin(a.actual) is not None and _origin(a.actual) == _origin(b.actual)
             return bool(a.actual == b.actual) or (one_line and a.setup == b.setup)
+        if self._circumstances(a.operations) != self._circumstances(b.operations):
+            return False
         ours, theirs = self._ingredients(a.operations), self._ingredients(b.operations)
         return a.rule == b.rule and (
             ours == theirs or ((ours < theirs or theirs < ours) and a.setup == b.setup)

@@ -88,6 +88,18 @@ def no_shrinking(monkeypatch):
     monkeypatch.setattr(conformance.search, "_SHRINKING", 0)  # only finding is at stake
 
 
+class ForgetsImagesInAnAnswer(Hashed):
+    """A block that an answer completes is filed with the last of its images alone."""
+
+    def step(self, feed):
+        request = self.live[feed.seq]
+        if feed.start + len(feed.tokens) > len(request[1]):
+            edge = len(request[1]) // BLOCK * BLOCK
+            *earlier, last = request[2] or [None]
+            request[2] = [image for image in earlier if image[1] <= edge] + [last] * bool(last)
+        super().step(feed)
+
+
 def variant(**attributes):
     return type("Variant", (Hashed,), attributes)
 
@@ -110,6 +122,13 @@ def variant(**attributes):
 def test_a_planted_fault_is_caught(fault, seed):
     (finding,) = conformance.check(variant(fault=fault), seed=seed, max_findings=1).findings
     assert finding.rule in ("hit", "rows")
+    conformance.replay(Hashed, finding.setup, finding.operations, isolate=False)
+
+
+@pytest.mark.parametrize("seed", [0, *(slow(n) for n in (1, 2))])
+def test_a_few_examples_have_an_answer_that_completes_a_block_of_images(seed):
+    faulty = type("Local", (ForgetsImagesInAnAnswer,), {})
+    (finding,) = conformance.check(faulty, seed=seed, max_findings=1, examples=40).findings
     conformance.replay(Hashed, finding.setup, finding.operations, isolate=False)
 
 

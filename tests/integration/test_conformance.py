@@ -67,10 +67,10 @@ def test_a_default_run_finds_that_a_hit_in_mlx_lm_can_lie_behind_a_chunk():
     assert [name for name, *_ in finding.operations].count("begin") == 2
 
 
-def test_openvino_goes_wrong_only_on_a_hybrid_model():
+def test_openvino_goes_wrong_only_on_a_hybrid_model_or_in_a_batch():
     (finding,) = conformance.check("openvino", examples=8, max_findings=1).findings
     assert (finding.rule, finding.setup.options["hybrid"]) == ("logits", True)
-    assert not conformance.check("openvino-attention", examples=6).findings
+    assert not conformance.check("openvino-attention", examples=6, without=["batch"]).findings
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_openvino_goes_wrong_only_on_a_hybrid_model():
         ("llama_cpp_python", 1, 0),
         ("transformers", 4, 0),
         ("mlx_lm", 3, 0),
-        ("openvino", 2, 2),
+        ("openvino", 3, 2),
     ],
 )
 def test_each_listed_fault_is_confirmed_by_the_engine_alone(engine, present, mended):

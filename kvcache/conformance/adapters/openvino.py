@@ -30,7 +30,7 @@ _PROPERTIES = {
 
 
 def _setup(*, hybrid: bool, answer: int, interval: int = 2 * _BLOCK) -> Setup:
-    """Each request generates `answer` tokens.
+    """Each request generates `answer` tokens, or one more.
 
     They are zeros, as most of the oracle's tokens are, so later requests often quote an answer.
     """
@@ -104,10 +104,10 @@ class OpenVino(Adapter):
         if sum(map(len, prompts.values())) > self.setup.capacity:
             raise Refused("the requests are longer than the capacity")
         self.tokens |= prompts
-        return self._generate(self.pipeline, list(prompts.values()))
+        return self._generate(self.pipeline, prompts)
 
     def cold(self, tokens: list[int], positions: list[int]) -> Array:
-        return self._generate(_cold_pipeline(self.hybrid), [tokens])[0]
+        return self._generate(_cold_pipeline(self.hybrid), {0: tokens})[0]
 
     def release(self, seq: int) -> None:
         del self.tokens[seq]
@@ -115,17 +115,22 @@ class OpenVino(Adapter):
     def close(self) -> None:
         del self.pipeline
 
-    def _generate(self, pipeline: Any, prompts: list[list[int]]) -> list[Array]:
-        """Run the requests together, and give the log-probabilities of each one's answer."""
-        # With no tokenizer to name an end token, we must. The model never picks this one.
-        config = genai.GenerationConfig(max_new_tokens=self.answer, logprobs=1, eos_token_id=1)
-        handles = [
-            pipeline.add_request(number, tiny.ov.Tensor(np.array([prompt], np.int64)), config)
-            for number, prompt in enumerate(prompts)
-        ]
+    def _generate(self, pipeline: Any, prompts: dict[int, list[int]]) -> list[Array]:
+        """Run the requests together, and give the log-probabilities of each one's answer.
+
+        Every other sequence gets a token more, so that requests do not always end in order.
+        """
+        handles = []
+        for seq, prompt in prompts.items():
+            # With no tokenizer to name an end token, we must. The model never picks this one.
+            config = genai.GenerationConfig(
+                max_new_tokens=self.answer + seq % 2, logprobs=1, eos_token_id=1
+            )
+            tokens = tiny.ov.Tensor(np.array([prompt], np.int64))
+            handles.append(pipeline.add_request(seq, tokens, config))
         while pipeline.has_non_finished_requests():
             pipeline.step()
-        return [np.array(handle.read_all()[0].generated_log_probs) for handle in handles]
+        return [np.array(each.read_all()[0].generated_log_probs[: self.answer]) for each in handles]
 
 
 class OpenVinoAttention(OpenVino):
