@@ -42,8 +42,12 @@ class Setup:
     rewind: int = 0
     exact_recent: int = 0
     vocabulary: int = 2**31
+    """Token ids stay below this."""
     tolerance: float = 2e-3
-    """The root-mean-square error allowed in a row of unit variance, or in the logits."""
+    """The root-mean-square error allowed in a row of unit variance, or in the logits.
+
+    Each move of a key may add as much again, unless `exact_moves` is true.
+    """
     exact_edits: bool = False
     """Whether edited sequences give a cold run's logits, as in a model of one layer."""
     promises: Sequence[str] = ()
@@ -121,6 +125,19 @@ class Adapter:
 
     A new adapter is made for each example. Sequences are numbers that the oracle picks, and never
     uses twice. A method may raise `Refused`; any other exception is a finding.
+
+    An adapter can rely on these:
+
+    - Calls come one at a time, and only for live sequences.
+    - Steps follow the prompt: they bring what the hit left of it, in order and with its positions,
+      before any other token. A step may stop anywhere, or run on past the prompt's end, but never
+      ends inside a bidirectional span.
+    - A step has at least one token. A draft comes only once the prompt is finished.
+    - `truncate` never lengthens a sequence, and drops what is left of its prompt.
+    - Unless `guards` is promised, no edit reorders tokens or meets a recurrent layer.
+
+    It cannot rely on the sizes. Steps go beyond `max_batch` and `capacity`, and live sequences up
+    to two beyond `sequences`. Raise `Refused` for what your engine's scheduler would never ask.
     """
 
     setups: ClassVar[Sequence[Setup]] = ()
@@ -137,9 +154,12 @@ class Adapter:
     They are spared the promises that depend on the capacity. With 0 there are none.
     """
     empty_sequences: ClassVar[bool] = True
-    """If False, a sequence that has no tokens yet is only stepped or released."""
+    """If False, no prompt is empty, and no sequence is cut to nothing.
+
+    One that has no tokens yet is then only stepped or released.
+    """
     keeps_logits: ClassVar[bool] = False
-    """If True, a hit may cover a whole prompt: its last token need not be computed again."""
+    """If True, a hit may cover a whole prompt. Its rows are checked, but not the kept logits."""
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
@@ -172,7 +192,10 @@ class Adapter:
         raise NotImplementedError
 
     def speculate(self, feed: Feed, accepted: int) -> Any:
-        """`step` through a draft, and keep only its first `accepted` tokens, at least one."""
+        """`step` through a draft, and keep only its first `accepted` tokens, at least one.
+
+        Without this method, a draft is a `step` and a `truncate`.
+        """
         raise NotImplementedError
 
     def fork(self, seq: int, new: int) -> None:
@@ -182,6 +205,7 @@ class Adapter:
         raise NotImplementedError
 
     def remove(self, seq: int, start: int, stop: int | None) -> None:
+        """Drop the positions in [start, stop). Here and in other edits, None is the end."""
         raise NotImplementedError
 
     def shift(self, seq: int, start: int, stop: int | None, delta: int) -> None:

@@ -16,6 +16,10 @@ class SchedulerAdapter:
 
     The engine's own scheduler decides everything. Where it would use its model or its device, the
     adapter calls the `oracle`. A new adapter is made for each example.
+
+    In a finding's script, `("delay", stream, ticks)` makes a stream's work take so long unless it
+    is waited for, `("fail", stream)` makes its next work fail, and `("drain",)` ticks until all
+    requests have ended.
     """
 
     setups: ClassVar[Sequence[Setup]] = ()
@@ -39,8 +43,9 @@ class SchedulerAdapter:
     submit: Callable[..., None]
     """`submit(request, prompt, max_tokens)` queues a request, or raises `Refused`.
 
-    Requests are numbers that are never used twice. Also name any of `OPTIONS` that the engine
-    knows, each with a default.
+    Requests are numbers that are never used twice. With its answer, a request has at most 2/3 of
+    `capacity` tokens. Also name any of `OPTIONS` that the engine knows, each with a default.
+    A `priority` of 0 is the most urgent, and `stop_token` is always 3.
     """
 
     def tick(self) -> None:
@@ -54,7 +59,8 @@ class SchedulerAdapter:
     def reload_weights(self, adapter: str | None) -> None:
         """Do what the engine does when a LoRA adapter, or with None the model, gets new weights.
 
-        Work that is launched after this returns has them. It may raise `Refused`.
+        Work that is launched after this returns has them. Requests that came earlier may go on
+        with old rows, and no later one may read those. It may raise `Refused`.
         """
         raise NotImplementedError
 

@@ -17,7 +17,12 @@ from kvcache.conformance.violation import Violation
 from kvcache.layers import attention_layers, recurrent_layers
 
 Cell: TypeAlias = Hashable
-"""Any name for the place of one row or one state. All layers and devices share one set of names."""
+"""Any name for the place of one row or one state. All layers and devices share one set of names.
+
+So layers with tensors of their own put the layer in the name. An adapter may also store serial
+numbers in the engine's real tensors, and give what it reads back as the cells. The engine's own
+copies then need no `Oracle.copy`.
+"""
 Key: TypeAlias = tuple[str, int, int, int | None]
 """The rule ("rows" or "state"), the layer, the fingerprint, and for a drafter the next token."""
 
@@ -37,7 +42,10 @@ class Chunk:
     _: KW_ONLY
     drafts: Sequence[int] = ()
     parents: Sequence[int] | None = None
-    """For a tree: the earlier draft that each draft follows, or -1. By default it is a chain."""
+    """For a tree: the earlier draft that each draft follows, or -1. By default it is a chain.
+
+    The engine moves the accepted rows into place with `Oracle.copy`.
+    """
     writes: Mapping[int, Sequence[Cell]] = field(default_factory=dict)
     """By layer, where the tokens' and drafts' rows are written, if not at the end of `cells`."""
     states: Mapping[int, tuple[Cell | None, Mapping[int, Cell]]] = field(default_factory=dict)
