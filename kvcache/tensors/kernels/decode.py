@@ -21,6 +21,7 @@ from kvcache.tensors.kernels.team import TILE, Team
 
 SEGMENT = 1024
 MOST_SHARERS = 16
+SHORT_CONTEXT = 512  # keys; fewer do not repay rounding the queries, so they are read `as_floats`
 
 AdjustScores = Callable[[Team, Value, Value, Value, Value], None]
 """`(team, token, head, tile, count)` may change a tile's scores before they are weighed."""
@@ -51,7 +52,7 @@ def decode(
     """Each packed row is unpacked once for a team of `size` query heads."""
     heads, length = queries.shape[1], team.tile_for(key_type)
     unpacked = scratch.aligned()
-    own = _team(key_type, value_type, size, unpacked, 0)
+    own = _team(key_type, value_type, size, unpacked, adjust_scores, 0)
     teams = heads // keys.shape[0] // size  # of each KV head
     # One KV head's jobs come in a row, so that each has prefetched the start of the next.
     for item in claim(counter, keys.shape[0] * jobs.shape[0] * teams):
@@ -98,7 +99,7 @@ def decode_shared(
     """
     heads, length = queries.shape[1], team.tile_for(key_type)
     unpacked = scratch.aligned()
-    team_of = functools.partial(_team, key_type, value_type, size, unpacked)
+    team_of = functools.partial(_team, key_type, value_type, size, unpacked, adjust_scores)
     for item in claim(counter, (groups.shape[0] - 1) * (heads // size)):
         group, head = groups + item // (heads // size), item % (heads // size) * size
         first, sharers = jobs + group[0] * 4, group[1] - group[0]
@@ -129,13 +130,20 @@ def _tile_size(keys: RowType, values: RowType) -> int:
 
 
 def _team(
-    keys: RowType, values: RowType, size: int, scratch: Pointer, number: Operand
+    keys: RowType,
+    values: RowType,
+    size: int,
+    scratch: Pointer,
+    adjust_scores: AdjustScores | None,
+    number: Operand,
 ) -> IntegerTeam:
     """The scratch memory holds an unpacked tile, a workspace, and then each team's own memory."""
     workspace = scratch + _tile_size(keys, values)
     first = workspace + Weights.workspace_size(values.dim)
     memory = first + number * integer_team.memory_size(size, keys.dim, values.dim)
-    return IntegerTeam(size, keys, values, team.tile_for(keys), memory, workspace)
+    return IntegerTeam(
+        size, keys, values, team.tile_for(keys), memory, workspace, not adjust_scores
+    )
 
 
 def _packed(rows: HeadRows, tile: Value, count: Value) -> Rows:

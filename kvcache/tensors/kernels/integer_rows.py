@@ -19,7 +19,7 @@ from kvcache.tensors.kernels.integer_math import (
     levels_of,
 )
 from kvcache.tensors.kernels.packed import HeadRows, RowType
-from kvcache.tensors.kernels.simd import I16, I32, LANES, Pointer, Value, constant, loop, target
+from kvcache.tensors.kernels.simd import I16, I32, LANES, Pointer, Value, constant, rolled, target
 from kvcache.tensors.kernels.team import TILE
 from kvcache.tensors.kernels.vector_math import PIECE, from_half, join
 
@@ -29,7 +29,7 @@ PAIRS = PIECE // 2
 
 def is_integer(rows: RowType) -> bool:
     """Whether these rows are multiplied as integers, on the processor that is compiled for."""
-    return rows.format.code_bits > 0 and has_integer_products()
+    return rows.format.code_bits > 0 and not rows.as_floats and has_integer_products()
 
 
 def blocks_in(rows: RowType) -> int:
@@ -110,17 +110,17 @@ class UnpackedCodes:
         self.rows, self.length, lanes = codes.rows, codes.length, target.lanes
         self._pieces, self._blocks = self.rows.kind.dim // PIECE, blocks_in(self.rows.kind)
         self._scales, self._pairs = memory, memory.cast(I32) + self._blocks * TILE
-        for key in loop(0, self.length, lanes):
-            for block in loop(0, self._blocks):
+        for key in rolled(0, self.length, lanes):
+            for block in rolled(0, self._blocks):
                 (self._scales + block * TILE + key).store(codes.scales(key, block))
         if are_keys:
-            for key in loop(0, self.length, lanes):
-                for piece in loop(0, self._pieces):
+            for key in rolled(0, self.length, lanes):
+                for piece in rolled(0, self._pieces):
                     for pair, vector in enumerate(codes.key_pairs(key, piece)):
                         (self._key_place(key, piece) + pair * lanes).store(vector)
         else:
-            for key in loop(0, self.length // 2):
-                for piece in loop(0, self._pieces):
+            for key in rolled(0, self.length // 2):
+                for piece in rolled(0, self._pieces):
                     self._value_place(key, piece).store(join(codes.value_pairs(key, piece)))
 
     def scales(self, key: Value, piece: Value) -> Value:

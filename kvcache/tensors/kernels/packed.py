@@ -52,9 +52,11 @@ class RowType:
     format: Readable
     dim: int
     offset: int = 0
+    as_floats: bool = False
+    """Whether to multiply them as floats, even if the format has integer codes."""
 
     def __repr__(self) -> str:
-        return f"{self.format!r}_{self.dim}_{self.offset}"
+        return f"{self.format!r}_{self.dim}_{self.offset}{'_floats' * self.as_floats}"
 
 
 class HeadRows:

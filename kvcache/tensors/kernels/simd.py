@@ -135,6 +135,9 @@ class Value:
 
 Operand: TypeAlias = Value | int | float
 
+NEVER, ALWAYS = (Value(ir.IntType(1)(truth)) for truth in (0, 1))
+"""Conditions that are known while compiling."""
+
 
 class Pointer:
     """An address. Offsets count elements of its kind; `shape` is that of the array passed in."""
@@ -221,6 +224,18 @@ def loop(start: Operand, stop: Operand, step: int = 1) -> Iterator[Value]:
     for _ in _while(lambda: counter.value < stop):
         yield counter.value
         counter.value += step
+
+
+def rolled(start: Operand, stop: Operand, step: int = 1) -> Iterator[Value]:
+    """A `loop` that LLVM must not unroll, since the copies would only take time to compile."""
+    for count in loop(start, stop, step):
+        yield count
+        last_block = target.builder.block
+    module = target.builder.module
+    hint = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")])
+    name = module.add_metadata([ir.MetaDataString(module, f"loop {len(module.metadata)}")])
+    name.operands = name, hint  # LLVM knows a loop's hints by their referring to themselves
+    last_block.terminator.set_metadata("llvm.loop", name)
 
 
 def claim(counter: Pointer, count: Value) -> Iterator[Value]:

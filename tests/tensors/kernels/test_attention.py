@@ -42,12 +42,12 @@ def attend_in_steps(layer, heads, steps, positions=None, threads=1, **options):
     "name", [n if n in ("f16", "q8_0", "q4_0", "tq4") else slow(n) for n in FORMATS]
 )
 def test_each_format_is_attended_as_stored(name):
-    attend_in_steps(kv.Attention(2, 64, k=name, v=name), 8, [1, 2, 130, 1, 97, 1])
+    attend_in_steps(kv.Attention(2, 64, k=name, v=name), 8, [1, 2, 130, 1, 397, 1])
 
 
 def test_keys_and_values_may_differ_in_format_and_size():
     attend_in_steps(kv.Attention(2, 96, v_head_dim=32, k="q8_0", v="q4_0"), 4, [70, 1, 3])
-    attend_in_steps(kv.Attention(2, 96, v_head_dim=64, k="tq3", v="tq4"), 4, [70, 1, 3])
+    attend_in_steps(kv.Attention(2, 96, v_head_dim=64, k="tq3", v="tq4"), 4, [520, 1, 3])
 
 
 @pytest.mark.parametrize("dim", [5, 40, slow(1), slow(72), slow(257)])
@@ -91,7 +91,7 @@ def test_windows_and_chunks_mask_by_position(rule, strides):
 )
 def test_a_latent_value_is_the_end_of_its_key(name, value_dim):
     layer = kv.Attention(1, 96, v_head_dim=value_dim, latent=True, k=name)
-    attend_in_steps(layer, 4, [40, 1])
+    attend_in_steps(layer, 4, [520 if value_dim == 48 else 40, 1])
 
 
 @pytest.mark.slow

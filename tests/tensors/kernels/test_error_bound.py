@@ -113,7 +113,7 @@ def share_of_bound(case, layer, heads, tokens, seed=0):
     ],
 )
 def test_rounding_adds_at_most_a_hundredth_to_the_formats_error(k, v, case):
-    assert share_of_bound(case, kv.Attention(2, 64, k=k, v=v), 8, 500) <= 1
+    assert share_of_bound(case, kv.Attention(2, 64, k=k, v=v), 8, 1100) <= 1
 
 
 @pytest.mark.slow
@@ -129,4 +129,4 @@ def test_a_long_context_keeps_the_bound(name, case):
 def test_any_team_and_head_size_keeps_the_bound(heads, dim):
     layer = kv.Attention(1, dim, k="q8_0", v="q4_0")
     for case in (plain, outliers_apart, sink):
-        assert share_of_bound(case, layer, heads, 203) <= 1
+        assert share_of_bound(case, layer, heads, 523) <= 1
