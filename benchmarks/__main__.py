@@ -38,9 +38,9 @@ PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 BENCHMARKS = {
     run.__name__: run
     for run in (
-        *(attention.decode, attention.fastest, attention.formats, batches.short, batches.shared),
-        *(attention.turns, attention.threads, attention.prefill, codecs.bandwidth),
-        *(codecs.quantise, codecs.dequantise, prefixes.prefixes),
+        *(attention.fastest, attention.decode, attention.formats, batches.short, batches.shared),
+        *(attention.turns, attention.threads, attention.prefill, codecs.codecs),
+        prefixes.prefixes,
         *(steps.batches, steps.tables),
         *(crowds.growth, startup.startup, soak.soak, real_verdicts.real_verdicts),
         *(quality.quality, calibrated.calibrated),

@@ -9,19 +9,13 @@ import numpy as np
 import kvcache as kv
 from benchmarks import ggml
 from benchmarks.harness import Table, duration, in_turns, normal, peer, times
+from benchmarks.processors import on_each
 from kvcache.tensors.formats.table import FORMATS
 
 COMMON_FORMATS = ("f16", "q8_0", "q4_0")
-SHAPES = [
-    (32, 8, 128),
-    (16, 4, 64),
-    (16, 4, 256),
-    (28, 4, 128),
-    (8, 8, 128),
-    (12, 12, 64),
-    (4, 4, 256),
-]
-CONTEXTS = (4096, 16_384, 65_536)
+OTHER_FORMATS = [name for name in FORMATS if name != "f16"]
+LLAMA, QWEN, UNGROUPED = (32, 8, 128), (28, 4, 128), (8, 8, 128)  # query heads, KV heads, size
+SHORT, MEDIUM, LONG = 4096, 16_384, 65_536
 
 
 def attender(name, k, v, q, threads=1):
@@ -35,88 +29,94 @@ def attender(name, k, v, q, threads=1):
     return functools.partial(step.attend, 0, q)
 
 
+def _inputs(shape, tokens):
+    """Keys, values and one token's queries."""
+    heads, kv_heads, dim = shape
+    return *normal(2, tokens, kv_heads, dim), normal(1, heads, dim)
+
+
+def _label(shape):
+    return "{}/{} × {}".format(*shape)
+
+
 def _beside_ggml(name, k, v, q, ik=False):
     ours = attender(name, k, v, q)
     packed = (kv.quantize(x, name).swapaxes(0, 1) for x in (k, v))
     with contextlib.closing(ggml.FlashAttention(name, q[0], *packed, ik)) as theirs:
         np.testing.assert_allclose(ours()[0], theirs(), atol=2e-2)  # ggml sums f16 values in f16
-        return in_turns(ours, theirs, seconds=0.5)
+        return in_turns(ours, theirs)
 
 
-def decode() -> Table:
-    table = Table(
-        "Decode attention",
-        "One query token on one thread, beside ggml's flash attention on the same bytes. Heads are "
-        "query/KV × size. Each cell is our time, and how many times as fast that is.",
-        ["heads", "tokens", *COMMON_FORMATS],
-    )
-    lines = {}
-    for heads, kv_heads, dim in SHAPES:
-        (k, v), q = normal(2, max(CONTEXTS), kv_heads, dim), normal(1, heads, dim)
-        for tokens in CONTEXTS:
-            cells = []
-            for name in COMMON_FORMATS:
-                ours, theirs = _beside_ggml(name, k[:tokens], v[:tokens], q)
-                cells.append(f"{duration(ours)}, {theirs / ours:.2f}×")
-                if (heads, kv_heads, dim) == SHAPES[0]:
-                    lines.setdefault(name, []).append((ours * 1e3, theirs * 1e3))
-            table.add(f"{heads}/{kv_heads} × {dim}", tokens, *cells)
+def _common_formats(cases, ik):
+    """For each shape and context, our time and the peer's in each of the common formats."""
+    measured = {}
+    for case in cases:
+        given = _inputs(*case)
+        measured[case] = [_beside_ggml(name, *given, ik) for name in COMMON_FORMATS]
+    return measured
 
-    def draw(axes):
-        for colour, (name, pairs) in enumerate(lines.items()):
-            for who, style, each in zip(
-                ("kvcache", "ggml"), ("o-", "x--"), np.transpose(pairs), strict=True
-            ):
-                axes.loglog(CONTEXTS, each, f"C{colour}{style}", label=f"{who} {name}")
-        axes.set_xticks(CONTEXTS, [f"{tokens:,}" for tokens in CONTEXTS])
-        axes.set_xticks([], minor=True)
-        axes.set(
-            xlabel="tokens", ylabel="milliseconds", title="Decode attention, 32/8 heads of 128"
-        )
-        axes.legend(ncols=3)
 
-    table.draw = draw
-    return table
+def _cells(pairs):
+    return [f"{duration(ours)}, {times(theirs / ours)}" for ours, theirs in pairs]
+
+
+def _beside_ik():
+    cases = [(LLAMA, MEDIUM), (LLAMA, LONG), (QWEN, MEDIUM), (UNGROUPED, MEDIUM)]
+    return _common_formats(cases, ik=True)
 
 
 def fastest() -> Table:
     table = Table(
         "Decode attention beside ik_llama.cpp",
         "One query token on one thread, beside the fastest CPU attention that we know of, on the "
-        "same bytes. It rounds its queries to 8 bits for a quantised cache, which we do not. "
-        "Each cell is our time, and how many times as fast that is.",
-        ["heads", "tokens", *COMMON_FORMATS],
+        "same bytes. For a quantised cache it rounds queries to 8 bits, and we to 16 or more. "
+        "Heads are query/KV × size. Each cell is our time, and how many times as fast that is.",
+        ["both built for", "heads", "tokens", *COMMON_FORMATS],
     )
-    for heads, kv_heads, dim in [shape for shape in SHAPES if shape[2] == 128]:
-        (k, v), q = normal(2, max(CONTEXTS), kv_heads, dim), normal(1, heads, dim)
-        for tokens in CONTEXTS[1:]:
-            pairs = (_beside_ggml(n, k[:tokens], v[:tokens], q, ik=True) for n in COMMON_FORMATS)
-            cells = (f"{duration(ours)}, {theirs / ours:.2f}×" for ours, theirs in pairs)
-            table.add(f"{heads}/{kv_heads} × {dim}", tokens, *cells)
+    for instructions, measured in on_each(_beside_ik).items():
+        for (shape, tokens), pairs in measured.items():
+            table.add(instructions, _label(shape), tokens, *_cells(pairs))
     return table
 
 
+def decode() -> Table:
+    table = Table(
+        "Decode attention beside llama.cpp",
+        "The same, beside ggml's flash attention, for other contexts and head sizes.",
+        ["heads", "tokens", *COMMON_FORMATS],
+    )
+    others = (16, 4, 64), (16, 4, 256), (4, 4, 256)
+    cases = [(LLAMA, SHORT), (LLAMA, LONG), *((shape, MEDIUM) for shape in others)]
+    for (shape, tokens), pairs in _common_formats(cases, ik=False).items():
+        table.add(_label(shape), tokens, *_cells(pairs))
+    return table
+
+
+def _beside_f16():
+    """How many times as fast as f16 each format is, by the heads."""
+    ratios = {}
+    for shape in (LLAMA, QWEN):
+        given = _inputs(shape, MEDIUM)
+        f16 = attender("f16", *given)
+        pairs = (in_turns(f16, attender(name, *given), seconds=0.5) for name in OTHER_FORMATS)
+        ratios[shape] = [base / ours for base, ours in pairs]
+    return ratios
+
+
 def formats() -> Table:
+    columns = {
+        f"{instructions}, {heads}/{kv_heads}": ratios
+        for instructions, measured in on_each(_beside_f16).items()
+        for (heads, kv_heads, _), ratios in measured.items()
+    }
     table = Table(
         "Decode attention in every format",
-        "32/8 heads of 128 and 16,384 tokens, on one thread. Each ratio is from its own pair of "
-        "runs.",
-        ["format", "time", "GB/s of rows", "as fast as ggml", "as fast as our f16"],
+        "How many times as fast as our f16 each is, with heads of 128 and 16,384 tokens on one "
+        "thread.",
+        ["format", *columns],
     )
-    (k, v), q = normal(2, 16_384, 8, 128), normal(1, 32, 128)
-    base = attender("f16", k, v, q)
-    for name in FORMATS:
-        ours, f16 = in_turns(attender(name, k, v, q), base, seconds=0.5)
-        pair = _beside_ggml(name, k, v, q) if name in ggml.TYPES else None
-        speed = f"{2 * kv.quantize(k, name).nbytes / ours / 1e9:.1f}"
-        faster = f"{pair[1] / pair[0]:.2f}×" if pair else ""
-        table.add(
-            name,
-            duration(ours),
-            speed,
-            faster,
-            times(f16 / ours),
-        )
+    for name, *ratios in zip(OTHER_FORMATS, *columns.values(), strict=True):
+        table.add(name, *map(times, ratios))
     return table
 
 
@@ -129,13 +129,7 @@ def turns() -> Table:
         ["format", "cache", "in turns", "contiguous", "ratio"],
     )
     (k, v), q = normal(2, 4096, 8, 128), normal(1, 32, 128)
-    for name, full in (
-        ("f16", False),
-        ("q8_0", False),
-        ("q4_0", False),
-        ("f16", True),
-        ("q8_0", True),
-    ):
+    for name, full in (("f16", False), ("f16", True), ("q8_0", True)):
         cache = kv.Cache([kv.Attention(8, 128)], 8 * len(k), k=name, v=name, threads=1)
         for number in range(8 * full):
             with cache.begin() as old, cache.step({old: [number] * len(k)}) as step:
@@ -169,8 +163,8 @@ def threads() -> Table:
     )
     before = torch.get_num_threads()
     for (heads, kv_heads, dim), name in (
-        (SHAPES[0], "f16"),
-        (SHAPES[0], "q8_0"),
+        (LLAMA, "f16"),
+        (LLAMA, "q8_0"),
         ((8, 1, 256), "q4_0"),
     ):
         (k, v), q = normal(2, 65_536, kv_heads, dim), normal(1, heads, dim)
@@ -200,7 +194,7 @@ def prefill() -> Table:
     torch.set_num_threads(1)
     mask = torch.ones(512, 4096, dtype=torch.bool).tril(4096 - 512)
     for (heads, kv_heads, dim), name in zip(
-        [*SHAPES[:3], SHAPES[4]], ("f32", "q8_0", "tq4", "f16"), strict=True
+        [LLAMA, (16, 4, 64), (16, 4, 256), UNGROUPED], ("f32", "q8_0", "tq4", "f16"), strict=True
     ):
         (k, v), q = normal(2, 16_384, kv_heads, dim), normal(512, heads, dim)
         short, long = attender(name, k[:4096], v[:4096], q), attender(name, k, v, q)
