@@ -40,6 +40,8 @@ def notes(log: Log, found: Traffic) -> list[str]:
             "With no --model the requests themselves are compared, in characters. What a chat "
             "template does to them is not seen."
         )
+    if log.is_lines:
+        said.append("The file is not JSON, so each line is read as one prompt.")
     if len({each.scope for each in log.chats}) > 1:
         alike = " All are rendered as for --model." * has_model
         said.append(f"Requests with different models or salts share no prefix.{alike}")

@@ -1,7 +1,8 @@
 """Split a stream of text into a trace's records, holding only one in memory at a time.
 
 A record is a JSON value or a line of bare numbers. JSON values may stand one on a line, run
-together as `cat` leaves them, be spread over lines, or be the items of one large array.
+together as `cat` leaves them, be spread over lines, or be the items of one large array. A file
+of plain prompts has one on each line.
 """
 
 import json
@@ -19,6 +20,7 @@ _BLOCK = 1 << 20
 _GAP = re.compile(r"[\s,\ufeff]*")
 _ARRAY = re.compile(r"\[\s*(?=[\[{])")
 _NUMBERS = re.compile(r"\d[\d, \t]*+(?=\n|\Z)", re.ASCII)
+_WORDS = re.compile(r'(?![\s\ufeff\[]*[{"])[\s\ufeff]*+.*?[^\W\d]')  # a letter, and no JSON
 _WITH_WHOLE_FLOATS_AS_INTS = json.JSONDecoder(  # a data frame writes 512 as 512.0
     parse_float=lambda text: int(float(text)) if float(text).is_integer() else float(text)
 )
@@ -36,6 +38,22 @@ class Records:
         """Leave 1.0 a float from now on, as a template shows it. Reads the latest record again."""
         self._json = json.JSONDecoder()
         return self._record()[0]
+
+    def starts_with_words(self) -> bool:
+        """Whether the first line is neither JSON nor numbers. Ask before reading a record."""
+        self._read_more()
+        return bool(_WORDS.match(self._buffer))
+
+    def lines(self) -> Iterator[str]:
+        """The lines that are not blank, in place of records."""
+        while self._at < len(self._buffer) or self._read_more():
+            end = self._buffer.find("\n", self._at) + 1
+            if not end and self._read_more():
+                continue
+            end = end or len(self._buffer)
+            if (line := self._buffer[self._at : end].strip("\ufeff\n")).strip():
+                yield line
+            self._go_to(end)
 
     def __iter__(self) -> Iterator[Any]:
         in_array = False
@@ -81,11 +99,7 @@ class Records:
             except (ValueError, RecursionError) as error:
                 near_the_end = getattr(error, "pos", 0) > len(buffer) - 16
                 if not ((near_the_end or "Unterminated" in str(error)) and self._read_more()):
-                    start = reprlib.repr(buffer[at : at + 100].partition("\n")[0])
-                    why = f" ({error.msg})" if isinstance(error, json.JSONDecodeError) else ""
-                    raise InvalidInputError(
-                        f"{start} is neither a JSON object nor a list of token ids{why}"
-                    ) from None
+                    raise _unreadable(buffer[at : at + 100].partition("\n")[0], error) from None
 
     def _read_more(self) -> bool:
         """Double what is left in the buffer. False, with nothing changed, at the end."""
@@ -100,3 +114,12 @@ class Records:
     def _go_to(self, end: int) -> None:
         self.line += self._buffer.count("\n", self._at, end)
         self._at = end
+
+
+def _unreadable(start: str, error: Exception) -> InvalidInputError:
+    message = f"{reprlib.repr(start)} is neither a JSON object nor a list of token ids"
+    if isinstance(error, json.JSONDecodeError):
+        message += f" ({error.msg.removesuffix(' at').removesuffix(' starting')})"
+    if _WORDS.match(start):
+        message += ". A file with a plain prompt on each line must be named *.txt"
+    return InvalidInputError(message)

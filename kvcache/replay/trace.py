@@ -53,15 +53,14 @@ def read(name: str, block_size: int | None, progress: Callable[[int], None]) -> 
     with files.open_text(name, LARGEST_TRACE, errors="replace", newline=None) as text:
         records = Records(text)
         try:
+            # The name must say so too, or a CSV file or a server's log would pass for prompts.
+            if name.lower().endswith((".txt", ".txt.gz")) and records.starts_with_words():
+                return _read_log(Log(shown, is_lines=True), records.lines(), records, progress)
             rest = iter(records)
             first = list(itertools.islice(rest, 1))
             if first and not _has_ids(first[0]):
-                log = Log(shown)
-                for record in itertools.chain([records.keep_floats()], rest):
-                    log.add(record, records.line)
-                    _require_room(len(log.chats))
-                    progress(len(log.chats))
-                return _unless_empty(log)
+                found = itertools.chain([records.keep_floats()], rest)
+                return _read_log(Log(shown), found, records, progress)
             requests, layout = _Spool(), _Layout(block_size)
             for record in itertools.chain(first, rest):
                 for request in layout.requests(record):
@@ -103,7 +102,13 @@ def _require_room(count: int) -> None:
         raise InvalidInputError(f"there are more requests than the limit of {MOST_REQUESTS:,}")
 
 
-def _unless_empty(log: Log) -> Log:
+def _read_log(
+    log: Log, found: Iterator[Any], records: Records, progress: Callable[[int], None]
+) -> Log:
+    for record in found:
+        log.add(record, records.line)
+        _require_room(len(log.chats))
+        progress(len(log.chats))
     if log.chats:
         return log
     why = ": each goes on from a response that it does not have" * bool(log.unknown_history_lines)

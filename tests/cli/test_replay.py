@@ -94,6 +94,20 @@ def test_standard_input(cli, monkeypatch):
     assert totals(cli("replay", "-", "--json")[1]) == [(1, 4)]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("start", ["It is ", "[", "  1. ", "2031-05-01 "])
+def test_a_txt_file_may_have_a_prompt_on_each_line(cli, tmp_path, start, encoding):
+    lines = [f"{start}10:0{n}] Be brief." for n in range(2)]
+    (path := tmp_path / "prompts.txt").write_bytes("\r\n\r\n".join(lines).encode(encoding))
+    assert totals(cli("replay", path, "--json")[1]) == [(len(start) + 4, 2 * len(lines[0]))]
+
+
+@pytest.mark.parametrize("text", ["1 2\n1 2", '"ab"\n"ab"', '[\n{"text": "ab"}, {"text": "ab"}]'])
+def test_a_txt_file_may_have_records(cli, tmp_path, text):
+    (path := tmp_path / "trace.txt").write_text(text)
+    assert totals(cli("replay", path, "--json")[1]) == [(1, 4)]
+
+
 def test_capacities_come_in_the_order_given(replay):
     _, out, _ = replay(MOONCAKE, "--capacity", "2k", "--capacity", 512, "--json")
     assert totals(out) == [(1024, 2130), (512, 2130)]
@@ -113,6 +127,7 @@ def test_capacities_come_in_the_order_given(replay):
             [],
             "line 1: its list of tokens is empty",
         ),
+        ("time,tokens\n1,20", [], "a plain prompt on each line must be named *.txt"),
         ("[1, 2.5]", [], "line 1: token ids must be whole"),
         ("[1, -2]", [], "line 1: token ids must be from 0"),
         (b"1 2\n\xff\n", [], "line 2"),

@@ -55,6 +55,15 @@ class _Outcome:
     """The requests whose history the template rewrote."""
 
 
+def _lost(gain: int, saved: dict[int, int], wasted: dict[int, int]) -> int:
+    """A break's cost. `gain` is how many fewer tokens the replay computes once it is mended.
+
+    Mending may gain nothing there, since it makes prompts longer or the cache is small. The cost is
+    then what an ideal cache would save.
+    """
+    return max(gain, sum(wasted.values())) or sum(saved.values())
+
+
 class Traffic:
     """A log's requests as prompts. `progress` is told of each one that is rendered."""
 
@@ -81,6 +90,7 @@ class Traffic:
             found[_TEMPLATE] = rewritten
         alone = {group: outcome(frozenset([group])) for group in found}
         everything, done, breaks = frozenset(found), frozenset[Group](), []
+        # Mend the groups one after another, from the start of the prompt. `done` are mended so far.
         for group in sorted(found, key=lambda each: (each.depth, alone[each].computed)):
             # If it gains nothing in its turn, it may still be needed once all others are mended.
             for others in (done, everything - {group}):
@@ -89,8 +99,7 @@ class Traffic:
                 if losses := saved | wasted:
                     break
             done |= {group}
-            lost = max(before.computed - after.computed, sum(wasted.values()))
-            lost = lost or sum(saved.values())  # longer prompts or a small cache ate the gain
+            lost = _lost(before.computed - after.computed, saved, wasted)
             if losses and not self._is_slight(group, list(losses), lost):
                 shown = max(losses, key=losses.__getitem__)
                 example, hit_rate = found[group][shown](), alone[group].hit_rate
@@ -143,6 +152,7 @@ class Traffic:
         return found
 
     def _outcome(self, groups: frozenset[Group], replay: Callable[[Trace], Run]) -> _Outcome:
+        """Replay the traffic with these groups mended: the client's first, then the template."""
         log, links = self._log, self.lineage.links
         chats, prompts = log.chats, self._prompts
         if groups - {_TEMPLATE}:
@@ -221,6 +231,7 @@ class Traffic:
         return examples.of_texts(where, old, pieces.text_of(after.pieces))
 
     def _is_slight(self, group: Group, own: list[int], lost: int) -> bool:
+        """Whether it is a value that costs little, and only between new conversations."""
         if group.kind is not Kind.VALUE or any(self.lineage.links[at].continues for at in own):
             return False
         few = len(own) * (_FEW_TOKENS if self.tokens else _FEW_CHARACTERS)

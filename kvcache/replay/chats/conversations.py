@@ -8,12 +8,11 @@ import heapq
 from collections.abc import Iterator, Sequence
 
 from kvcache.replay.chats import edits, values
-from kvcache.replay.chats.edits import Alignment
-from kvcache.replay.chats.parts import SYSTEM_ROLES, Chat, Part, common_length
+from kvcache.replay.chats.edits import DISTINCTIVE, Alignment
+from kvcache.replay.chats.parts import SYSTEM_ROLES, Chat, Part, common_at_ends
 
 _CANDIDATES = 4  # from each index
 _SAME_HISTORY = 64  # requests kept for one history, such as a greeting, under different prompts
-_DISTINCTIVE = 24  # characters: a shorter message, such as "go on", could be anybody's
 _A_FEW_LINES = 200  # characters
 
 
@@ -33,7 +32,9 @@ class Conversations:
         found = self._by_lines(chat) if chat.is_text else self._by_history(chat)
         result = (found, None) if found else self._by_messages(chat)
         history = chat.messages[chat.head :]
-        if not chat.is_text:
+        if chat.is_text:
+            self._latest[hash((chat.messages[:-1], chat.scope))] = index
+        else:
             for key in _keys(chat, history, chat.reply):
                 self._latest[key] = index
             self._with_history[hash(history)].append(index)
@@ -58,7 +59,7 @@ class Conversations:
                 return None
             ranked = ((_likeness(self._chats[each], chat, start), each) for each in candidates)
             (is_answered, likeness), parent = max(ranked)
-            is_unique = len(candidates) == 1 and len(history[-1].text) >= _DISTINCTIVE
+            is_unique = len(candidates) == 1 and len(history[-1].text) >= DISTINCTIVE
             if not (is_answered or likeness >= 0.5 or is_unique or len(history) > 2):
                 return None  # two applications were asked the same
         return edits.continuation(parent, self._chats[parent], chat)
@@ -67,8 +68,13 @@ class Conversations:
         """The usual case for plain text: it extends the prompt that brought its newest line."""
         first_sender = self._first_sender
         senders = [first_sender[e.identity] for e in chat.messages if e.identity in first_sender]
-        found = self._continuation(max(senders), chat) if senders else None
-        return found if found and not found.edits else None
+        # Short lines, such as "go on", may all be older. Then go by the lines before the answer.
+        asked = self._latest.get(hash((chat.messages[: edits.turn_start(chat)], chat.scope)))
+        for index in (max(senders, default=None), asked):
+            found = None if index is None else self._continuation(index, chat)
+            if found and not found.edits:
+                return found
+        return None
 
     def _by_messages(self, chat: Chat) -> tuple[Alignment | None, int | None]:
         """The client edited the history. Try the requests that share most of its messages."""
@@ -113,14 +119,18 @@ class Conversations:
         own = [each for each in same if self._first_sender.get(each.identity) == index]
         if chat.is_text:
             # Two tasks in one template share much too, but each has a stretch of its own.
-            kept, foreign = _size(same), _size(chat.messages[: found.stop]) - _size(same)
-            is_known = any(len(each.text) >= _DISTINCTIVE for each in own)
+            kept = sum(
+                len(old.text) if edits.are_alike(old, new) else common_at_ends(old.text, new.text)
+                for old, new in paired
+            )
+            foreign = _size(chat.messages[: found.stop]) - kept
+            is_known = any(len(each.text) >= DISTINCTIVE for each in own)
             return found if is_known and foreign <= max(_A_FEW_LINES, kept // 20) else None
         if any(each.role == "assistant" for each in same):
             return found
         # Only questions are shared, so they must be rare or long, and in the same application.
         is_rare = any(len(self._ending_with.get(each.identity, ())) == 1 for each in own)
-        is_known = is_rare or any(len(each.text) >= _DISTINCTIVE for each in same)
+        is_known = is_rare or any(len(each.text) >= DISTINCTIVE for each in same)
         is_sure = is_known and 2 * len(same) > len(paired) and _system(parent) == _system(chat)
         return found if is_sure else None
 
@@ -138,7 +148,7 @@ def _names(chat: Chat, messages: Sequence[Part]) -> list[int]:
 def _ends(question: Part) -> list[int]:
     """Names for a first question that stay if a client takes a time or a document out of it."""
     text = values.timeless(question.text)
-    return [hash(text), hash((text[:_DISTINCTIVE], "")), hash(("", text[-_DISTINCTIVE:]))]
+    return [hash(text), hash((text[:DISTINCTIVE], "")), hash(("", text[-DISTINCTIVE:]))]
 
 
 def _size(parts: Sequence[Part]) -> int:
@@ -165,6 +175,5 @@ def _keys(chat: Chat, history: tuple[Part, ...], reply: Part | None) -> Iterator
 def _likeness(parent: Chat, chat: Chat, start: int) -> tuple[bool, float]:
     """Whether its reply is the message at `start`, and the share of system prompt in common."""
     old, new = ("".join(e.text for e in each.messages[: each.head]) for each in (parent, chat))
-    common = common_length(old, new) + common_length(old[::-1], new[::-1])
     is_answered = bool(parent.reply and parent.reply.identity == chat.messages[start].identity)
-    return is_answered, min((common + 1) / (max(len(old), len(new)) + 1), 1)
+    return is_answered, (common_at_ends(old, new) + 1) / (max(len(old), len(new)) + 1)

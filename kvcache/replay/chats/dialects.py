@@ -14,6 +14,13 @@ from kvcache.errors import InvalidInputError
 from kvcache.replay.chats.parts import Chat, Part, Parts
 
 _THINKING = ("reasoning_content", "reasoning", "thinking")
+_OUR_NAMES = {
+    "reasoning": "reasoning_content",
+    "thinking": "reasoning_content",
+    "function_call": "tool_calls",
+    "tool_name": "name",
+}
+"""For the fields of a message that a template knows by another name."""
 _SYSTEM_FIELDS = ("system", "instructions")
 
 
@@ -91,16 +98,20 @@ class Dialects:
         results, texts, calls = [], [], _list(fields.get("tool_calls"), "tool_calls")
         calls += _list(fields.get("function_call"), "function_call")
         thinking = next((fields[n] for n in _THINKING if isinstance(fields.get(n), str)), "")
+        paths = {ours: f".{name}" for name, ours in _OUR_NAMES.items() if fields.get(name)}
         for at, block in enumerate(_blocks(content)):
             path = f".content[{at}]" if isinstance(content, list) else ".content"
             if block.get("type") == "tool_result":
                 result = {"role": "tool", "content": self._plain(block.get("content"))}
                 result |= _named(tool_call_id=block.get("tool_use_id"))
-                results.append(self._parts.message(result, ((0, f"{path}.content"),)))
+                id_path = ("tool_call_id", f"{path}.tool_use_id")
+                results.append(self._parts.message(result, ((0, f"{path}.content"),), (id_path,)))
             elif block.get("type") in ("tool_use", "server_tool_use"):
                 calls.append(block)
+                paths["tool_calls"] = ".content" if "tool_calls" in paths else path
             elif block.get("type") in ("thinking", "redacted_thinking"):
                 thinking += str(block.get("thinking") or "")
+                paths.setdefault("reasoning_content", path)
             else:
                 has_text = isinstance(content, list) and "text" in block
                 texts.append((path + ".text" * has_text, self._text(block)))
@@ -114,7 +125,8 @@ class Dialects:
             tool_call_id=fields.get("tool_call_id"),
             name=fields.get("name") or fields.get("tool_name"),
         )
-        return [*results, self._parts.message(data, tuple(_offsets(texts, len(gap))))]
+        blocks = tuple(_offsets(texts, len(gap)))
+        return [*results, self._parts.message(data, blocks, tuple(paths.items()))]
 
     def _plain(self, content: Any) -> str:
         return "\n".join(map(self._text, _blocks(content)))

@@ -7,7 +7,18 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from kvcache.replay.chats import values
-from kvcache.replay.chats.parts import DEFINITION, LINE, SYSTEM_ROLES, Chat, Part, common_length
+from kvcache.replay.chats.parts import (
+    DEFINITION,
+    LINE,
+    SYSTEM_ROLES,
+    Chat,
+    Part,
+    common_at_ends,
+    common_length,
+)
+
+DISTINCTIVE = 24
+"""In characters. A shorter message or line, such as "go on", could be anybody's."""
 
 
 class Kind(enum.Enum):
@@ -19,6 +30,7 @@ class Kind(enum.Enum):
     MESSAGE = "changed", "Send earlier messages exactly as they were first sent or received."
     SETTING = "changed", "Keep this setting the same throughout a conversation."
     TOOL_CHANGED = "changed", "Keep each tool's definition fixed throughout a conversation."
+    TOOL_REPLACED = "changed", "Send the same tools in every turn, and choose with tool_choice."
     THINKING = "removed", "The client takes the thinking out of earlier turns. Send it back."
     DROPPED = "removed", "Keep earlier messages, or drop many at once, seldom."
     TOOL_REMOVED = "removed", "Keep the tools fixed, and limit their use with tool_choice."
@@ -38,6 +50,7 @@ class Kind(enum.Enum):
 _BEFORE_THE_MESSAGES = (
     Kind.SYSTEM,
     Kind.TOOL_CHANGED,
+    Kind.TOOL_REPLACED,
     Kind.TOOL_REMOVED,
     Kind.TOOL_ADDED,
     Kind.TOOL_ORDER,
@@ -84,6 +97,8 @@ class Alignment(NamedTuple):
 
 def turn_start(chat: Chat) -> int:
     """Where the last answer begins. The request before this one ended there."""
+    if chat.is_text:
+        return _last_answered_line(chat)
     messages, at = chat.messages, len(chat.messages)
     while at and messages[at - 1].role != "assistant":
         at -= 1
@@ -92,11 +107,24 @@ def turn_start(chat: Chat) -> int:
     return at - 1 if at else len(messages)
 
 
+def _last_answered_line(chat: Chat) -> int:
+    """A plain prompt ends with a cue, such as "Assistant:". An earlier answer follows that cue too.
+
+    Returns the number of lines if there is no such answer.
+    """
+    lines = [(at, text) for at, each in enumerate(chat.messages) if (text := each.text.strip())]
+    cue = lines[-1][1] if lines else ""
+    for at, text in reversed(lines[:-1]):
+        if text.startswith(cue):
+            return at + 1 if text == cue else at
+    return len(chat.messages)
+
+
 def continuation(index: int, parent: Chat, chat: Chat) -> Alignment | None:
     """How `chat` goes on from the end of `parent`. None if it branches off before that end."""
     # The last line of a plain prompt may go on, so it is compared apart.
     old, new = parent.messages[: -1 if chat.is_text else None], chat.messages
-    start = len(new) if chat.is_text else turn_start(chat)
+    start = _last_line_in(parent, chat) if chat.is_text else turn_start(chat)
     reply = None if chat.is_text else parent.reply
     is_answered = bool(reply and start < len(new) and reply.identity == new[start].identity)
     head = chat.head if chat.head == parent.head else 0
@@ -131,8 +159,11 @@ def of_tools(index: int, parent: Chat, chat: Chat) -> Alignment:
     places = {each.name: at for at, each in enumerate(new)}
     pairs = [places.pop(each.name, None) for each in old]
     added = sorted(set(range(len(new))).difference(pairs))
-    edits = [Edit(Group(Kind.TOOL_ADDED), None, at) for at in added]
-    edits += _of_pairs(old, new, pairs, chat, Kind.TOOL_REMOVED, Kind.TOOL_ORDER)
+    adding, removing = Kind.TOOL_ADDED, Kind.TOOL_REMOVED
+    if added and None in pairs:  # mending only one half would gain nothing
+        adding = removing = Kind.TOOL_REPLACED
+    edits = [Edit(Group(adding), None, at) for at in added]
+    edits += _of_pairs(old, new, pairs, chat, removing, Kind.TOOL_ORDER)
     return Alignment(index, pairs, len(new), edits)
 
 
@@ -183,8 +214,18 @@ def are_alike(before: Part, after: Part) -> bool:
 
 def _are_mostly_equal(before: Part, after: Part) -> bool:
     old, new = before.text, after.text
-    common = common_length(old, new) + common_length(old[::-1], new[::-1])
-    return before.role == after.role and common > 0.7 * max(len(old), len(new))
+    return before.role == after.role and common_at_ends(old, new) > 0.7 * max(len(old), len(new))
+
+
+def _last_line_in(parent: Chat, chat: Chat) -> int:
+    """Where a plain prompt has its parent's last line, if the line before that tells for sure."""
+    if len(parent.messages) > 1 and _is_recognisable(before := parent.messages[-2], chat.messages):
+        return chat.messages.index(before) + 1
+    return len(chat.messages)
+
+
+def _is_recognisable(line: Part, among: Sequence[Part]) -> bool:
+    return len(line.text) >= DISTINCTIVE and among.count(line) == 1
 
 
 def _goes_on(last: Part, rest: Sequence[Part]) -> bool:
@@ -220,8 +261,10 @@ def _pairs(
             pairs[before] = after
     unpaired = {_moved_as(new[at]): at for at in set(range(len(new))).difference(pairs)}
     for at, each in enumerate(old):
-        if pairs[at] is None and each.role != LINE:  # lines repeat too often to follow a move
-            pairs[at] = unpaired.pop(_moved_as(each), None)
+        if pairs[at] is not None or (key := _moved_as(each)) not in unpaired:
+            continue
+        if each.role != LINE or _is_recognisable(each, new):
+            pairs[at] = unpaired.pop(key)
     return pairs, replacing
 
 
@@ -258,8 +301,9 @@ def _changes(before: Part, after: Part, old: int, new: int, chat: Chat) -> list[
         return [Edit(Group(Kind.KEY_ORDER, "tools" if is_tool else "messages"), old, new)]
     if before.has_thinking and not after.has_thinking and before.identity == after.identity:
         return [Edit(Group(Kind.THINKING), old, new)]
-    if after.role == "tool":
-        return [Edit(Group(Kind.TOOL_OUTPUT), old, new)]
+    if after.role == "tool":  # a new id for a call changes the call and its output together
+        kind = Kind.MESSAGE if before.text == after.text else Kind.TOOL_OUTPUT
+        return [Edit(Group(kind), old, new)]
     earlier, later = values.parse(before.text), values.parse(after.text)
     if before.text != after.text and earlier.skeleton == later.skeleton:
         changed = {k for k, v in earlier.values.items() if later.values.get(k, v).text != v.text}

@@ -58,7 +58,8 @@ def of_messages(edit: Edit, parent: Chat, chat: Chat) -> Example:
         if old != new:
             break
     if name != "content":
-        return of_texts(f"{where}.{name}" if chat.field == "messages" else where, old, new)
+        inner = dict((after if new else before).paths).get(name, f".{name}")
+        return of_texts(where + inner if chat.field == "messages" else where, old, new)
     at = [common_length(old, new)] * 2
     if edit.group.kind is Kind.SYSTEM:  # look past the values, which are another group's
         gap = common_length(values.parse(old).skeleton, values.parse(new).skeleton)
@@ -80,7 +81,7 @@ def _around_value(edit: Edit, before: Part, after: Part) -> tuple[int, str, str]
 
 
 def _shown(part: Part) -> str:
-    return part.text.strip() or part.as_text().strip()
+    return part.text.strip() or part.as_text().strip() or part.text  # a blank line as it is
 
 
 def _field(part: Part, name: str) -> str:

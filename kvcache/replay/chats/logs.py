@@ -15,7 +15,11 @@ from kvcache.replay.chats.parts import Chat, Part, Parts
 _ENVELOPES = ("request", "req", "body", "request_body", "params", "proxy_server_request")
 _NOT_ENVELOPES = {"headers", "metadata", "prompt", "usage", *replies.FIELDS}
 _DEEPEST = 4
-_ADDRESSES = ("url", "path", "endpoint", "uri")
+_ADDRESSES = ("url", "path", "endpoint", "uri", "request_uri")
+_METHODS = ("method", "request_method")
+_ONLY_ASK = ("GET", "HEAD", "OPTIONS", "DELETE")
+_REQUEST_LINE = re.compile(r"([A-Z]+) (\S+)(?: HTTP/[\d.]+)?")  # nginx's $request
+_JSON_OBJECT = re.compile(r'\s*\{\s*"')
 _GENERATES = re.compile(r"(completions?|responses|messages|chat|generate)/?(\?|$)")
 _ALSO_TAKES_TEXT = re.compile(r"count_tokens|input_tokens|embed|tokenize|moderations|rerank|audio")
 _ONLY_IN_RESPONSES = ("model", "instructions", "tools", "previous_response_id")
@@ -24,8 +28,10 @@ _ONLY_IN_RESPONSES = ("model", "instructions", "tools", "previous_response_id")
 class Log:
     """A file's requests. It also keeps the lines of the records that it leaves out."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, is_lines: bool = False) -> None:
         self.name = name
+        self.is_lines = is_lines
+        """Whether the file is not JSON, and has a prompt on each line."""
         self.parts = Parts()
         self.chats: list[Chat] = []
         self.other_lines: list[int] = []
@@ -42,16 +48,31 @@ class Log:
         if not isinstance(record, dict):
             raise InvalidInputError("it must be a JSON object or string, as the first record is")
         if (several := _records_in(record)) is not None:
-            for each in several:
-                self.add(each, line)
+            for number, each in enumerate(several, 1):
+                try:
+                    self.add(each, line)
+                except InvalidInputError as error:
+                    raise InvalidInputError(f"in its request {number}, {error}") from None
             return
-        address = _address(record)
-        if _ALSO_TAKES_TEXT.search(address):
+        method, address = _method_and_address(record)
+        if method in _ONLY_ASK or _ALSO_TAKES_TEXT.search(address):
             self.other_lines.append(line)
-        elif found := _request_in(record):
+            return
+        found = _request_in(record)
+        has_messages = found and found[1] == "messages"
+        if not found and address and not _GENERATES.search(address):
+            self.other_lines.append(line)
+        elif not has_messages and (name := _broken_body(record)):
+            # A field such as `text` beside it is then the proxy's own, and no prompt.
+            raise InvalidInputError(
+                f"its {name} is not whole JSON; the proxy may have cut it short"
+            )
+        elif found:
             self._add_request(*found, address, replies.find(record), line)
-        elif (address and not _GENERATES.search(address)) or _is_only_a_reply(record):
+        elif _is_only_a_reply(record):
             self.other_lines.append(line)
+        elif address:
+            raise InvalidInputError("it has no body with messages, a prompt or an input")
         else:
             raise InvalidInputError(
                 "it needs messages, a prompt or an input; or hash_ids and input_length; or a list "
@@ -97,12 +118,28 @@ def _records_in(record: dict[str, Any]) -> list[Any] | None:
     return found if isinstance(found, list) else None
 
 
-def _address(record: dict[str, Any]) -> str:
-    """The URL or path that the request was sent to, if the record says."""
-    holders = (each for each in (record.get("request"), record) if isinstance(each, dict))
-    found = (holder.get(name) for holder in holders for name in _ADDRESSES)
-    address = next((each for each in found if isinstance(each, str)), "")
-    return re.sub(r"^\w+://[^/]*", "", address)
+def _method_and_address(record: dict[str, Any]) -> tuple[str, str]:
+    """The request's HTTP method and path. Each is empty unless the record says."""
+    request = record.get("request")
+    holders = [each for each in (request, record) if isinstance(each, dict)]
+
+    def first(names: tuple[str, ...]) -> str:
+        found = (holder.get(name) for holder in holders for name in names)
+        return next((each for each in found if isinstance(each, str)), "")
+
+    line = _REQUEST_LINE.fullmatch(request) if isinstance(request, str) else None
+    method, url = line.groups() if line else (first(_METHODS), first(_ADDRESSES))
+    return method, re.sub(r"^\w+://[^/]*", "", url)
+
+
+def _broken_body(record: dict[str, Any]) -> str | None:
+    """The name of a body that was logged as text, and that only begins as JSON."""
+    for holder in _objects(record, _DEEPEST):
+        for name in _ENVELOPES:
+            body = holder.get(name)
+            if isinstance(body, str) and _JSON_OBJECT.match(body) and _from_json(body) is None:
+                return name
+    return None
 
 
 def _request_in(record: dict[str, Any]) -> tuple[dict[str, Any], str] | None:
@@ -126,7 +163,7 @@ def _objects(record: dict[str, Any], depth: int) -> Iterator[dict[str, Any]]:
     def within(names: list[str]) -> Iterator[dict[str, Any]]:
         for name in names if depth else ():
             value = record[name]
-            if isinstance(value, str) and value.startswith("{"):
+            if isinstance(value, str) and _JSON_OBJECT.match(value):
                 value = _from_json(value)
             if isinstance(value, dict):
                 yield from _objects(value, depth - 1)

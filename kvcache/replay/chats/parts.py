@@ -17,6 +17,9 @@ DEFINITION, LINE = "tool definition", "line of text"
 Blocks: TypeAlias = tuple[tuple[int, str], ...]
 """For each block of a part's text: its offset, and its path within the message as it was sent."""
 
+Paths: TypeAlias = tuple[tuple[str, str], ...]
+"""For each other field of a part's data: its name, and its path within the message as sent."""
+
 _ONE_BLOCK: Blocks = ((0, ".content"),)
 
 
@@ -30,6 +33,7 @@ class Part:
     data: dict[str, Any]
     """All of it, as a chat template takes it."""
     blocks: Blocks = _ONE_BLOCK
+    paths: Paths = ()
 
     @property
     def answer(self) -> str:
@@ -72,11 +76,11 @@ class Parts:
         self._known: dict[object, Part] = {}
         self._lines: dict[str, Part] = {}
 
-    def message(self, data: dict[str, Any], blocks: Blocks = ()) -> Part:
+    def message(self, data: dict[str, Any], blocks: Blocks = (), paths: Paths = ()) -> Part:
         role, text = data["role"], data["content"]
         rest = len(data) > 2 and repr([item for item in data.items() if item[0] != "content"])
         if (part := self._known.get(key := (role, text, rest))) is None:
-            part = self._known[key] = Part(role, text, data, blocks or _ONE_BLOCK)
+            part = self._known[key] = Part(role, text, data, blocks or _ONE_BLOCK, paths)
         return part
 
     def tool(self, data: dict[str, Any]) -> Part:
@@ -97,7 +101,7 @@ class Parts:
         if part.role == DEFINITION:
             function = part.data["function"] | {"description": text}
             return self.tool(part.data | {"function": function})
-        return self.message(part.data | {"content": text}, part.blocks)
+        return self.message(part.data | {"content": text}, part.blocks, part.paths)
 
     def _line(self, text: str) -> Part:
         return self._lines.setdefault(text, Part(LINE, text, {"role": LINE, "content": text}))
@@ -150,6 +154,12 @@ class Chat:
         if isinstance(source, str):
             return source + inner.removeprefix(".content")
         return f"{self.field}[{source}]{inner}"
+
+
+def common_at_ends(first: str, second: str) -> int:
+    """How many characters two texts share at their start and at their end."""
+    both = common_length(first, second) + common_length(first[::-1], second[::-1])
+    return min(both, len(first), len(second))
 
 
 def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:

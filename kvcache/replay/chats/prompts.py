@@ -20,6 +20,9 @@ from kvcache.replay.chats.pieces import Piece
 from kvcache.replay.chats.vocabulary import Vocabulary
 from kvcache.replay.trace import Request, Trace
 
+MARK = "\ue001"
+"""Put into a message, to find where a template shows it. It is a private-use character."""
+
 _BEYOND_ANY_VOCABULARY = 1 << 30
 _EMPTY_THINKING = re.compile(r"\A<think>\s*</think>\s*")
 _NEXT_QUESTION = Part("user", "?", {"role": "user", "content": "?"})
@@ -58,6 +61,7 @@ class Tokens:
         sources = vocabulary.templates if template is None else {"default": template}
         self._templates = {name: ChatTemplate(each) for name, each in sources.items()}
         self._tokeniser = pieces.Tokeniser(vocabulary, "".join(sources.values()))
+        self._need_blocks = {name for name, each in self._templates.items() if _needs_blocks(each)}
         self._start = Piece(np.array(vocabulary.start, pieces.ID).tobytes(), "")
         self.shows_tools = any("tools" in each for each in sources.values())
         # Templates differ in their names for these two.
@@ -96,6 +100,8 @@ class Tokens:
         variables = self._vocabulary.special_tokens | template_options(chat) | options
         tools = [each.data for each in chat.tools] or None
         template, listed = self._templates[name], list(map(self._message, messages))
+        if name in self._need_blocks:
+            listed = list(map(_with_blocks, listed))
         try:
             return template.render(listed, tools, variables)
         except InvalidInputError:  # a few templates, such as DeepSeek-V3's, want arguments as text
@@ -138,6 +144,22 @@ class Tokens:
             if self.render(chat, [*chat.answered, _NEXT_QUESTION]).startswith(prompt + text):
                 return text
         return _EMPTY_THINKING.sub("", text)
+
+
+def _needs_blocks(template: ChatTemplate) -> bool:
+    """Some vision models' templates show content only as a list, and skip a string silently."""
+    question = {"role": "user", "content": MARK}
+
+    def shows(message: dict[str, Any]) -> bool:
+        with contextlib.suppress(InvalidInputError):
+            return MARK in template.render([message], None, {"bos_token": "", "eos_token": ""})
+        return False
+
+    return not shows(question) and shows(_with_blocks(question))
+
+
+def _with_blocks(message: dict[str, Any]) -> dict[str, Any]:
+    return message | {"content": [{"type": "text", "text": message["content"]}]}
 
 
 def _with_arguments_as_text(message: dict[str, Any]) -> dict[str, Any]:

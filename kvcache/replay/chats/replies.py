@@ -2,15 +2,16 @@
 
 import contextlib
 import json
+import re
 from typing import Any, NamedTuple
 
-FIELDS = (
-    *("response", "response_body", "responseBody", "response_obj", "resp", "res"),
-    *("output", "completion", "reply", "result"),
-)
+_HTTP_BODIES = ("response", "response_body", "responseBody", "response_obj", "resp", "res")
+FIELDS = (*_HTTP_BODIES, "output", "completion", "reply", "result")
 """Where records have it."""
 
 _ENVELOPES = ("body", "body_raw", "json", "data", "content", "text", *FIELDS)
+_NO_WORDS = re.compile(r"\s*(\{|data:|event:|<html|<!doctype|-\Z)", re.IGNORECASE)
+"""An HTTP body that is an error, a cut stream, or nginx's sign for none."""
 
 
 class Reply(NamedTuple):
@@ -22,10 +23,10 @@ class Reply(NamedTuple):
 def find(record: dict[str, Any]) -> Reply | None:
     """None if it has no reply in a known form. Its request can be replayed without one."""
     with contextlib.suppress(AttributeError, LookupError, TypeError, ValueError, RecursionError):
-        for value in filter(None, map(record.get, FIELDS)):
-            if reply := _reply(value):
+        for name in filter(record.get, FIELDS):
+            if reply := _reply(value := record[name]):
                 return reply
-            if isinstance(value, str):
+            if isinstance(value, str) and not (name in _HTTP_BODIES and _NO_WORDS.match(value)):
                 return _words(value)
     return None
 

@@ -11,9 +11,7 @@ from collections.abc import Sequence
 
 from kvcache.replay.chats.parts import Chat, Part, common_length
 from kvcache.replay.chats.pieces import Piece, text_of
-from kvcache.replay.chats.prompts import Prompt, Tokens
-
-_MARK = "\ue001"
+from kvcache.replay.chats.prompts import MARK, Prompt, Tokens
 
 
 def only_appends(parent: Chat, chat: Chat) -> bool:
@@ -42,16 +40,32 @@ def added_text(
     tokens: Tokens, parent: Chat, before: Prompt, chat: Chat, after: Prompt
 ) -> str | None:
     """What the new turn adds to the parent's prompt. None if the template hides the mark."""
-    start, count = expected(parent, before, chat), len(parent.messages)
+    start = expected(parent, before, chat)
     if begins_with(after.pieces, start):
         return text_of(after.pieces)[len(text_of(start)) :]
+    added = _after_the_parent(tokens, parent, before, chat)
+    # Mistral's templates move the system prompt and the tools to the last question. One that only
+    # appends would leave them where they first stood, and not say them again.
+    preamble = (*chat.messages[: chat.head], *chat.tools)
+    if added and any(each.text and each.text in added for each in preamble):
+        return _after_the_parent(tokens, _turns_only(parent), before, _turns_only(chat)) or added
+    return added
+
+
+def _turns_only(chat: Chat) -> Chat:
+    return dataclasses.replace(chat, messages=chat.messages[chat.head :] or chat.messages, tools=())
+
+
+def _after_the_parent(tokens: Tokens, parent: Chat, before: Prompt, chat: Chat) -> str | None:
+    """The text of `chat`'s prompt that follows the parent's messages, and its logged reply."""
+    count = len(parent.messages)
     if before.reply and _has_reply(parent, chat) and len(chat.messages) > count + 1:
-        marked = _marked(chat.messages, count + 1, _MARK, "")
-        earlier, mark, rest = tokens.render(chat, marked).partition(_MARK)
-        _, found, between = earlier.rpartition(before.reply.rstrip()[-8:] or _MARK)
+        marked = _marked(chat.messages, count + 1, MARK, "")
+        earlier, mark, rest = tokens.render(chat, marked).partition(MARK)
+        _, found, between = earlier.rpartition(before.reply.rstrip()[-8:] or MARK)
         return between * bool(found) + rest if mark else None
     old, new = (
-        tokens.render(each, _marked(each.messages, count - 1, "", _MARK)).partition(_MARK)[2]
+        tokens.render(each, _marked(each.messages, count - 1, "", MARK)).partition(MARK)[2]
         for each in (parent, chat)
     )
     # Both go on with the end of that message and the start of an answer, in whole tags or lines.
@@ -64,11 +78,11 @@ def rewritten_message(tokens: Tokens, parent: Chat, before: Prompt, chat: Chat) 
 
     def numbered(each: Chat) -> str:
         count = len(parent.messages)
-        marked = [_with(m, "", f"{_MARK}{at}{_MARK}") for at, m in enumerate(each.messages[:count])]
+        marked = [_with(m, "", f"{MARK}{at}{MARK}") for at, m in enumerate(each.messages[:count])]
         return tokens.render(each, [*marked, *each.messages[count:]])
 
     old, new = numbered(parent) + before.reply, numbered(chat)
-    passed = re.findall(f"{_MARK}([0-9]+){_MARK}", new[: common_length(old, new)])
+    passed = re.findall(f"{MARK}([0-9]+){MARK}", new[: common_length(old, new)])
     return int(passed[-1]) + 1 if passed else 0
 
 

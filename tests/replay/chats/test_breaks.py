@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from tests.chat_traffic import CHATML, FORGETS_THINKING, NAMES, RULES, requests, sentence
+from tests.chat_traffic import CHATML, FORGETS_THINKING, NAMES, RULES, TOOLS, requests, sentence
 
 SYSTEM = "messages[0].content"
 HYBRID = {"model_type": "qwen3_5_text"}
@@ -21,6 +21,11 @@ def chat(*texts, system=RULES):
     roles = ("user", "assistant") * len(texts)
     turns = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
     return {"messages": [{"role": "system", "content": system}, *turns]}
+
+
+def flat(body):
+    lines = (f"{each['role']}: {each['content']}\n" for each in body["messages"])
+    return {"prompt": "".join(lines) + "assistant:"}
 
 
 @pytest.mark.parametrize(
@@ -71,6 +76,25 @@ def test_a_planted_fault_is_named(replay, fault, where, cause, count):
     assert count in (None, len(found["requests"]))
     alike = replay(requests(fault, "same question", "user's id", count=5))
     assert [each["advice"] for each in alike["breaks"]] == [found["advice"]]
+
+
+def test_tools_that_are_chosen_for_each_turn_are_one_break(replay):
+    turns = [chat("one"), chat("one", "two", "three")]
+    first, second = (each | {"tools": TOOLS[:2]} for each in turns)
+    (found,) = replay([first, second | {"tools": TOOLS[1:3]}])["breaks"]
+    assert (found["where"], found["cause"]) == ("tools", "changed")
+    assert found["hit_rate"] == replay([first, second])["hit_rate"]
+
+
+def test_new_ids_for_a_call_and_its_output_are_one_break(replay):
+    def called(name, *more):
+        call = {"role": "assistant", "tool_calls": [{"id": name, "function": {"name": "find"}}]}
+        output = {"role": "tool", "tool_call_id": name, "content": RULES}
+        return {"messages": [*chat("one")["messages"], call, output, *more]}
+
+    more = chat("one", "two", "three")["messages"][2:]
+    (found,) = replay([called("a"), called("b", *more)])["breaks"]
+    assert found["hit_rate"] == replay([called("a"), called("a", *more)])["hit_rate"]
 
 
 def test_only_the_requests_of_the_faulty_conversation_are_listed(replay):
@@ -130,6 +154,19 @@ def test_a_template_that_opens_an_answer_otherwise_than_it_repeats_it(replay, mo
     opens = CHATML.replace("assistant\n{% endif %}", "assistant\n<think></think>{% endif %}")
     (found,) = replay(requests(count=2), *model(opens))["breaks"]
     assert (found["cause"], found["lost"]) == ("template", 10 * len("<think></think>"))
+
+
+def test_a_template_that_moves_the_system_prompt_costs_what_is_computed_again(replay, model):
+    stays = "{% for m in messages %}[{{ m.content }}]{% endfor %}"
+    moves = (
+        "{% for m in messages if m.role != 'system' %}{% if loop.last and messages[0].role == "
+        "'system' %}[{{ messages[0].content }}]{% endif %}[{{ m.content }}]{% endfor %}"
+    )
+    records = [chat(*["one", "two", "three", "four", "five"][:stop]) for stop in (1, 3, 5)]
+    broken, sound = replay(records, *model(moves)), replay(records, *model(stays))
+    (found,) = broken["breaks"]
+    assert (found["cause"], found["hit_rate"]) == ("template", sound["hit_rate"])
+    assert found["lost"] == computed(broken) - computed(sound) > 2 * len(RULES)
 
 
 def test_where_both_forget_the_thinking_both_are_named(replay, model):
@@ -225,12 +262,35 @@ def test_other_models_and_salts_share_nothing(replay, field, options):
     [(None, []), ("time", ["changed"]), ("shortened", ["changed"]), ("sliding", ["removed"])],
 )
 def test_breaks_in_plain_text(replay, fault, causes):
-    def flat(body):
-        lines = (f"{each['role']}: {each['content']}\n" for each in body["messages"])
-        return {"prompt": "".join(lines) + "assistant:"}
-
     result = replay(map(flat, requests(fault, count=6)))
     assert named(result) == [("prompt", cause) for cause in causes]
+    assert len(result["notes"]) == 1  # that there is no model
+
+
+def test_lines_of_plain_text_are_followed_when_they_move_or_are_reworded(replay):
+    q = [sentence(random.Random(seed), 20) for seed in range(7)]
+    sound = [flat(chat(*q[:stop], system=RULES * 2)) for stop in (1, 3, 5, 7)]
+    swapped = flat(chat(*q[2:4], *q[:2], *q[4:], system=RULES * 2))
+    (found,) = replay([*sound[:3], swapped])["breaks"]
+    assert (found["cause"], found["hit_rate"]) == ("reordered", replay(sound)["hit_rate"])
+    reworded = flat(chat(*q, system=f"{RULES}Be kind. {RULES}"))
+    assert named(replay([*sound[:3], reworded])) == [("prompt", "changed")]
+    reminded = [chat(*q[:stop]) for stop in (1, 3, 5)]
+    for each in reminded:
+        each["messages"].insert(-1, {"role": "system", "content": "Remember to be brief."})
+    assert [each["requests"] for each in replay(map(flat, reminded))["breaks"]] == [[2, 3]]
+
+
+def test_plain_text_of_short_turns_has_no_breaks_and_no_doubts(replay):
+    scripts = [("Hi", "Hello", a, f"Part {a}.", b) for a, b in (("yes", "no"), ("no", "yes"))]
+    result = replay([flat(chat(*each[:stop])) for stop in (1, 3, 5) for each in scripts])
+    assert (result["breaks"], len(result["notes"])) == ([], 1)
+
+
+def test_plain_text_whose_earlier_turns_cannot_be_followed_is_in_doubt(replay):
+    q = [sentence(random.Random(seed), 80) for seed in range(5)]
+    result = replay([flat(chat(q[0], system=q[3])), flat(chat(*q[:3], system=q[4]))])
+    assert "Could not tell whether a prefix broke in request 2" in result["notes"][1]
 
 
 def test_excerpts_are_short_stay_text_and_hide_salts(command, monkeypatch):

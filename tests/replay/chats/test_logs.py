@@ -95,6 +95,7 @@ def test_every_api_gives_the_same_prompts(replay, model, api):
         },
         lambda body: {"text": "a request came", "request_body": json.dumps(body)},
         lambda body: {"messages": body["messages"], "model_parameters": {"tools": body["tools"]}},
+        lambda body: {"request": "POST /api/chat HTTP/1.1", "body": f"\n{json.dumps(body)}"},
         lambda body: {"event": {"payload": body}},
         lambda body: {"log": {"entries": [{"request": {"postData": {"text": json.dumps(body)}}}]}},
         lambda body: body | {"tokens": []},
@@ -132,6 +133,29 @@ def test_a_logged_reply_is_cached_too(replay, model, reply):
     generated = 'Look.{"name": "find", "arguments": {"id": "é7"}}'.encode()
     assert result["reused_tokens"] - without["reused_tokens"] == len(generated)
     assert (result["prompt_tokens"], result["breaks"]) == (without["prompt_tokens"], [])
+
+
+@pytest.mark.parametrize("body", ["{}", '{"error": "busy"}', "-", 'data: {"cho', "<html>502"])
+def test_an_error_or_an_empty_body_is_no_reply(replay, body):
+    records = [{"request": each, "response": body} for each in openai()]
+    assert replay(records)["working_set"] == replay(openai())["working_set"]
+
+
+@pytest.mark.parametrize(
+    ("api", "forget", "where"),
+    [
+        (openai, lambda m: m.pop("reasoning_content"), "messages[2].reasoning_content"),
+        (ollama, lambda m: m.pop("thinking"), "messages[2].thinking"),
+        (anthropic, lambda m: m["content"].pop(0), "messages[1].content[0]"),
+        (anthropic, lambda m: m["content"][1].update(id="c2"), "messages[1].content[1]"),
+    ],
+)
+def test_a_break_is_named_as_its_api_names_it(replay, api, forget, where):
+    first, second = api()
+    third = json.loads(json.dumps(second))
+    forget(third["messages"][-2])
+    third["messages"] += [{"role": "assistant", "content": "Oslo."}, OPENAI[1]]
+    assert [each["where"] for each in replay([first, second, third])["breaks"]] == [where]
 
 
 def test_a_response_is_followed_by_its_id_or_left_out(replay):
@@ -177,10 +201,31 @@ def test_other_records_of_a_proxy_are_left_out_by_line(replay):
 
 
 @pytest.mark.parametrize(
+    "other",
+    [
+        {"request": "GET /health HTTP/1.1", "request_body": "-"},
+        {"request": "POST /v1/embeddings HTTP/2.0", "request_body": '{"input": "a text"}'},
+        {"request_method": "GET", "request_uri": "/v1/responses", "request_body": ""},
+        {"request": {"method": "OPTIONS", "url": "http://h/v1/chat/completions"}},
+    ],
+)
+def test_a_web_servers_other_requests_are_left_out(replay, other):
+    result = replay([other, *openai()])
+    assert totals(result) == totals(replay(openai()))
+    assert "no request to generate: line 1." in result["notes"][1]
+
+
+@pytest.mark.parametrize(
     ("record", "message"),
     [
         ({"contents": []}, "it needs messages"),
-        ({"url": "/v1/chat/completions", "body": '{"messages": [{"ro'}, "it needs messages"),
+        (
+            {"url": "/v1/chat/completions", "body": '{"messages": [{"ro'},
+            "its body is not whole JSON",
+        ),
+        ({"text": "200 OK", "request": {"body": '{"model": "m", "me'}}, "its body is not whole"),
+        ({"request": "POST /v1/messages HTTP/1.1", "request_body": "-"}, "it has no body with"),
+        ({"requests": [openai()[0], {"messages": []}]}, "in its request 2, its messages is empty"),
         ({"messages": []}, "its messages is empty"),
         ({"messages": ["hi"]}, "messages[0] must be an object"),
         ({"messages": [{"content": "hi"}]}, "messages[0] has no role"),
@@ -202,6 +247,12 @@ def test_a_template_may_want_arguments_as_text_or_leave_out_tools(replay, model)
     result = replay(openai(), *model(template + "{% endfor %}"))
     assert result["prompt_tokens"] == len('>{"id": "é7"}'.encode())
     assert "leaves out tools" in result["notes"][0]
+
+
+def test_a_template_that_shows_only_lists_of_blocks_is_given_them(replay, model):
+    template = "{% for m in messages %}{% for b in m.content %}{{ b.text }}{% endfor %}{% endfor %}"
+    result = replay(openai()[:1], *model(template))
+    assert result["prompt_tokens"] == len(RULES + "Where is it?")
 
 
 def test_a_model_that_cannot_render_the_requests_says_why(command, model, tmp_path):
