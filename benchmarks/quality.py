@@ -22,9 +22,9 @@ from kvcache.engine.quality import Setting
 PARTS = Path(__file__).parent.parent / "build" / "quality"
 BASELINE, LONG = "rq4_0", 32_768
 MAIN = ["tq4+32:calibrated", "tq4:calibrated", "tq3:calibrated", BASELINE]
-OTHERS = ["q8_0", "fp8", "rq5_0", "rq5_0:calibrated", "q8_0/tq4", "tq4+32", "tq4", "q4_0", "tq3"]
+OTHERS = ["q8_0", "fp8", "rq5_0", "rq5_0:calibrated", "q8_0/tq4", "tq4+32", "tq4", "q4_0"]
 RUNS = {
-    ("135M", 2048): [*MAIN, *OTHERS, "tq3+32:calibrated", "rq4_0:calibrated"],
+    ("135M", 2048): [*MAIN, *OTHERS],
     ("135M", 8192): MAIN,
     ("360M", 2048): MAIN,
     ("360M", 8192): MAIN,

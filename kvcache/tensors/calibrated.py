@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvcache._util import memory
 from kvcache._util.arrays import Array, Bytes, Floats, Ints
 from kvcache.layers import Attention, rope_speeds, rotated_dims
 from kvcache.tensors.formats import code_search, codec
@@ -177,8 +178,9 @@ def _key_tables(learnt: Learnt, pairs: Pairs) -> tuple[Floats, Floats, Floats]:
     lines[: PairField.SPEED] = at_middle.real, at_middle.imag
     lines[PairField.SPEED :].view(np.int32)[...] = speeds[order], pairs.x[order], pairs.y[order]
     turns = _widened(radians[order], count)[:, :followed, None] * (np.arange(BLOCK // 2) + 0.5)
-    waves = np.stack([np.cos(turns), np.sin(turns)], axis=2)
-    return channels, table, np.ascontiguousarray(waves, np.float32)
+    waves = memory.zeros(*turns.shape[:2], 2, 4 * turns.shape[2]).view(np.float32)  # aligned
+    waves[:, :, 0], waves[:, :, 1] = np.cos(turns), np.sin(turns)
+    return channels, table, waves
 
 
 def _channels(*fields: Array) -> Floats:

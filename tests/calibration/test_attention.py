@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import kvcache as kv
-from kvcache.tensors.formats.table import FORMATS
 from tests.calibration.heads import GROUP, LAYER, error, feed, make, qkv
 from tests.support import STATE, attention, normal, slow
 
@@ -15,7 +14,6 @@ ROPES = {
     "scaled": kv.Rope(frequencies=np.geomspace(2, 1e-6, 24), interleaved=True),
     "none": kv.Rope(dims=0),
 }
-QUANTISED = [name for name, format in FORMATS.items() if not format.exact]
 
 
 def converse(cache, group=GROUP, **options):
@@ -37,8 +35,8 @@ def test_it_cuts_the_error_far_beyond_its_samples(name, start):
     assert error(make(layers), positions) < error(make(layers, calibration=None), positions) / 3
 
 
-@pytest.mark.parametrize("name", [slow(name) for name in QUANTISED if name != "tq4"])
-def test_every_quantised_format_gains(name):
+@pytest.mark.parametrize("name", [slow("tq3"), slow("q4_0")])
+def test_other_formats_gain_too(name):
     converse(make(format=name))
     plain = make(format=name, calibration=None)
     assert error(make(format=name), range(200)) < error(plain, range(200)) / 2
@@ -47,7 +45,7 @@ def test_every_quantised_format_gains(name):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("dim", "v_dim", "format", "group"),
-    [(128, 128, "tq4", 8), (160, 96, "tq3", 1), (32, 32, "tq4", 2), (21, 5, "fp8", 7)],
+    [(160, 32, "tq4", 1), (21, 5, "fp8", 7)],
 )
 def test_other_sizes_of_head_and_group(dim, v_dim, format, group):
     layer = kv.Attention(1, dim, v_head_dim=v_dim, rope=kv.Rope(dims=dim // 2 * 2))

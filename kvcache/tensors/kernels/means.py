@@ -16,6 +16,7 @@ from kvcache.tensors.kernels.packed import RowType, pitch
 from kvcache.tensors.kernels.schedule import FIRST
 from kvcache.tensors.kernels.simd import (
     F32,
+    I8,
     I32,
     I64,
     LANES,
@@ -37,11 +38,11 @@ from kvcache.tensors.kernels.simd import (
 from kvcache.tensors.kernels.team import Team
 from kvcache.tensors.kernels.vector_math import (
     PIECE,
-    across,
     join,
     load_floats,
     padded,
     pieces,
+    reduce_each,
     store_floats,
     zero,
 )
@@ -50,7 +51,8 @@ BLOCK = 64
 
 _QUARTER_TURN = 1 << 30
 _SINE = [(-1) ** n * math.tau ** (2 * n + 1) / math.factorial(2 * n + 1) for n in range(6)]
-_KEPT_BLOCKS = 16  # one for each of the tokens that may share a tile
+_SPAN = 4 * BLOCK  # positions that decode works out together, so that little of it has to wait
+_KEPT_SPANS = 16  # one for each of the tokens that may share a tile
 
 
 class Field(IntEnum):
@@ -157,50 +159,55 @@ class MeanScores:
     ) -> None:
         self._positions, self._products = positions, products
         self._pairs, self._waves = pairs, waves
-        self._size = (BLOCK << (size - 1).bit_length()) + MOST_LANES
-        self._blocks = temporary(_KEPT_BLOCKS * self._size)
-        self._labels = temporary(_KEPT_BLOCKS * 2, I64)  # each one's query and first position
-        for at in loop(0, _KEPT_BLOCKS * 2):
+        self._size = (_SPAN << (size - 1).bit_length()) + MOST_LANES
+        self._spans = temporary(_KEPT_SPANS * self._size + MOST_LANES).aligned()
+        self._labels = temporary(_KEPT_SPANS * 2, I64)  # each one's query and first position
+        for at in loop(0, _KEPT_SPANS * 2):
             self._labels[at] = -1
 
     def __call__(self, team: Team, token: Value, head: Value, tile: Value, count: Value) -> None:
-        """Keys at consecutive positions lie in two blocks at most. Others are taken one by one."""
-        positions, gaps = self._positions + tile, Variable(constant(0, I64))
-        for key in loop(0, count):
-            gaps.value |= positions[key] - positions[0] - key
-        in_a_row = gaps.value.equals(0)
-        edge = minimum(BLOCK - positions[0] % BLOCK, count)
-        for run in loop(0, where(in_a_row, constant(2, I64), count)):
+        """Keys at consecutive positions lie in two spans at most. Others are taken one by one."""
+        positions = self._positions + tile
+        in_a_row = _are_consecutive(positions, count)
+        edge = minimum(_SPAN - positions[0] % _SPAN, count)
+        for run in loop(0, where(in_a_row, (edge < count).to(I64, signed=False) + 1, count)):
             start = where(in_a_row, run * edge, run)
             stop = where(in_a_row, maximum(edge, run * count), run + 1)
-            with when(start < stop):
-                block = self._block(team, token, head, positions[start] & -BLOCK)
-                added = block + positions[start] % BLOCK * team.stride
-                scores, used = team.scores + start * team.stride, (stop - start) * team.stride
-                for at in loop(0, used, team.lanes):
-                    inside = constant(list(range(team.lanes)), I32) < (used - at).to(I32)
-                    extra = where(inside, (added + at).load(team.lanes), 0.0)
-                    (scores + at).store((scores + at).load(team.lanes) + extra)
+            span = self._span(team, token, head, positions[start] & -_SPAN)
+            added = span + positions[start] % _SPAN * team.stride
+            scores, used = team.scores + start * team.stride, (stop - start) * team.stride
+            for at in loop(0, whole := used & -team.lanes, team.lanes):
+                (scores + at).store((scores + at).load(team.lanes) + (added + at).load(team.lanes))
+            for at in loop(whole, used):
+                scores[at] += added[at]
 
-    def _block(self, team: Team, token: Value, head: Value, base: Value) -> Pointer:
-        """[position, head] for the block that starts at `base`. The next tile may need it too."""
-        heads, slot = self._products.shape[1], token % _KEPT_BLOCKS
-        block, label = self._blocks + slot * self._size, self._labels + slot * 2
+    def _span(self, team: Team, token: Value, head: Value, base: Value) -> Pointer:
+        """[position, head] for the span that starts at `base`. It is kept for the next tiles."""
+        heads, slot = self._products.shape[1], token % _KEPT_SPANS
+        span, label = self._spans + slot * self._size, self._labels + slot * 2
         query = token * heads + head
         is_kept = label[0].equals(query) & label[1].equals(base)
         with when(is_kept.equals(0)):
             label[0], label[1] = query, base
             kv_head = head // (heads // self._pairs.shape[0])
-            self._fill(block, team, kv_head, *self._turned(team, query, kv_head, base))
-        return block
+            size = team.size * (2 * followed_pairs(team.key_dim) + MOST_LANES)
+            turned = temporary(_SPAN // BLOCK * size + MOST_LANES).aligned()
+            for block in loop(0, _SPAN // BLOCK):
+                self._turn(team, query, kv_head, base + block * BLOCK, turned + block * size)
+            for block in loop(0, _SPAN // BLOCK):
+                self._fill(
+                    span + block * (BLOCK * team.stride), team, kv_head, turned + block * size
+                )
+        return span
 
-    def _turned(
-        self, team: Team, query: Value, kv_head: Value, base: Value
-    ) -> tuple[Pointer, list[Value]]:
-        """At the block's middle, the followed pairs' products, and the sum of the others."""
+    def _turn(self, team: Team, query: Value, kv_head: Value, base: Value, turned: Pointer) -> None:
+        """Fill `turned` with the products at the middle of the block that starts at `base`.
+
+        It gets [head, 2, followed pairs], and then for each head the sum over the other pairs.
+        """
         lanes, count, followed = team.lanes, pair_count(team.key_dim), followed_pairs(team.key_dim)
         speeds = (self._pairs + (kv_head * len(PairField) + int(PairField.SPEED)) * count).cast(I32)
-        turned, sums = temporary(team.size * 2 * followed), [zero(lanes)] * team.size
+        sums = [zero(lanes)] * team.size
         for at in range(0, count, lanes):
             angle = (speeds + at).load(lanes) * base.to(I32)
             cos, sin = cosine(angle), sine(angle)
@@ -209,18 +216,17 @@ class MeanScores:
                 real, imaginary = product.load(lanes), (product + count).load(lanes)
                 if at < followed:
                     place = turned + (head * 2 * followed + at)
-                    place.store(real * cos - imaginary * sin)
+                    place.store(fma(real, cos, imaginary * (0.0 - sin)))
                     (place + followed).store(fma(real, sin, imaginary * cos))
                 else:
                     sums[head] = fma(real, cos, fma(imaginary, 0.0 - sin, sums[head]))
-        return turned, [across(operator.add, each) for each in sums]
+        (turned + team.size * 2 * followed).store(reduce_each(operator.add, sums))
 
-    def _fill(
-        self, block: Pointer, team: Team, kv_head: Value, turned: Pointer, held: list[Value]
-    ) -> None:
+    def _fill(self, block: Pointer, team: Team, kv_head: Value, turned: Pointer) -> None:
         """A cosine is even and a sine is odd, so one pair of sums serves both halves."""
         lanes, followed, half = team.lanes, followed_pairs(team.key_dim), BLOCK // 2
         waves = self._waves + kv_head * followed * BLOCK
+        held = [turned[team.size * 2 * followed + head].spread(lanes) for head in range(team.size)]
         together = max(min(target.registers // 2 // (2 * team.size), half // lanes), 1)
         together = 1 << together.bit_length() - 1
         for first in loop(0, half, together * lanes):
@@ -241,6 +247,17 @@ class MeanScores:
                 earlier = _by_position(backwards, team.stride)
                 (block + (half + at) * team.stride).store(later)
                 (block + (half - lanes - at) * team.stride).store(earlier)
+
+
+def _are_consecutive(positions: Pointer, count: Value) -> Value:
+    gaps, whole = Variable(constant(0, I64, LANES)), count & -LANES
+    expected = Variable(constant(list(range(LANES)), I64) + positions[0])
+    for at in loop(0, whole, LANES):
+        gaps.value |= (positions + at).load() ^ expected.value
+        expected.value += LANES
+    for at in loop(whole, count):
+        gaps.value |= positions[at] ^ positions[0] + at
+    return (gaps.value > 0).view(I8).equals(0)
 
 
 def _by_position(heads: list[Value], stride: int) -> Value:

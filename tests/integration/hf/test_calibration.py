@@ -4,6 +4,8 @@ import pytest
 
 import kvcache as kv
 from kvcache import engine
+from kvcache.cli.generate import DEFAULT_MODEL
+from kvcache.engine import quality
 from tests.engine.folders import write_model
 from tests.integration.hf.models import generate, ids, padded, tiny
 from tests.integration.hf.test_images import request, tiny_vision
@@ -117,3 +119,25 @@ def test_an_image_with_positions_on_several_axes_is_refused():
         with pytest.raises(kv.UnsupportedError, match="several axes"):
             model(**request("qwen3_vl", [ids(3), 1, ids(3)]))
         model(input_ids=ids(9) % 200)
+
+
+def test_on_real_weights_tq4_has_a_fraction_of_rq4_0s_divergence():
+    """It is learnt from code, and tried on a longer chat, which begins with another token."""
+    import torch
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
+    tokenizer = engine.Tokenizer(DEFAULT_MODEL)
+    code = quality.calibration_pieces(tokenizer, quality.default_calibration_text(), 128)
+    chat = torch.tensor([tokenizer.chat(quality.default_text()[:4000])[:400]])
+
+    def log_probabilities():
+        with torch.no_grad():
+            return model(chat, logits_to_keep=200).logits.log_softmax(-1)
+
+    def divergence(name, calibration=None):
+        with kv.hf.attach(model, 512, k=name, v=name, calibration=calibration):
+            return float((exact.exp() * (exact - log_probabilities())).sum(-1).mean())
+
+    exact = log_probabilities()
+    assert divergence("tq4", kv.hf.calibrate(model, code)) < divergence("rq4_0") / 4

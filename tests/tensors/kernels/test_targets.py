@@ -6,9 +6,9 @@ import llvmlite.binding as llvm
 import pytest
 from llvmlite import ir
 
-from kvcache.tensors.formats import codec
+from kvcache.tensors.formats import code_search, codec
 from kvcache.tensors.formats.table import FORMATS
-from kvcache.tensors.kernels import basis, decode, merge, prefill, simd
+from kvcache.tensors.kernels import basis, calibrated, decode, means, merge, prefill, simd
 from kvcache.tensors.kernels.packed import RowType
 
 X86 = "x86_64-unknown-linux-gnu"
@@ -17,7 +17,7 @@ TARGETS = {  # the triple, the processor, its features, and a register that only
     "AVX-512": (X86, "skylake-avx512", {"ssse3", "f16c", "avx2", "avx512f", "avx512bw"}, "%zmm"),
     "AVX2": (X86, "haswell", {"ssse3", "f16c", "avx2"}, "%ymm"),
 }
-KINDS = {"f": simd.F32, "b": simd.I8, "i": simd.I64}
+KINDS = {"f": simd.F32, "b": simd.I8, "w": simd.I32, "i": simd.I64}
 
 
 def kernels(format):
@@ -31,6 +31,11 @@ def kernels(format):
     yield functools.partial(codec._decode, format, block, not format.rotated), "b1 f1"
     if format.rotated:
         yield functools.partial(basis._rotate, format, 64, True), "f2"
+    if format.name == "tq3":  # the calibrated kernels are alike for every format
+        later = "i1 f3 f3 f3 " + attention.format("i2")
+        yield functools.partial(calibrated._calibrated_decode, rows, rows, 3), later
+        yield functools.partial(code_search.search, format, 64), "f3 b3 i1 w1 f3"
+        yield functools.partial(means.centre, 64), "f3 i1 f3 f3"
     if format.name == "f16":
         yield merge.merge, "f3 i2 f1 f3 f3"
 
