@@ -10,6 +10,7 @@ The kernels have these arguments in common:
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -39,15 +40,15 @@ class PackedRows:
 
     def __init__(self, keys: Bytes, key_type: RowType, values: Bytes, value_type: RowType) -> None:
         self.keys, self.key_type, self.values, self.value_type = keys, key_type, values, value_type
-        self._kernels: dict[tuple[object, int], tuple[Compiled, int]] = {}
+        self._kernels: dict[tuple[object, int, bool], tuple[Compiled, int]] = {}
 
     def calls(
         self, schedule: Schedule, queries: Floats, scale: float, softcap: float, partials: Floats
     ) -> Iterator[Call]:
         """What every thread runs to fill `partials`."""
         group, queries = queries.shape[1] // len(self.keys), _in_basis(queries, self.key_type)
-        for body, arguments in self.work(schedule, queries, scale, softcap, partials):
-            yield Call(*self.kernel(body, group), arguments)
+        for body, as_floats, arguments in self.work(schedule, queries, scale, softcap, partials):
+            yield Call(*self.kernel(body, as_floats, group), arguments)
 
     def restore(self, partials: Floats) -> None:
         """Bring the sums of values out of the basis that they are stored in."""
@@ -55,8 +56,8 @@ class PackedRows:
 
     def work(
         self, schedule: Schedule, queries: Floats, scale: float, softcap: float, partials: Floats
-    ) -> Iterator[tuple[Body, tuple[object, ...]]]:
-        """The kernels that a schedule calls for, and their arguments but for the scratch."""
+    ) -> Iterator[tuple[Body, bool, tuple[object, ...]]]:
+        """Each kernel that a schedule calls for, its rows' `as_floats`, and its arguments."""
 
         def arguments(own: Floats, work: tuple[Ints, ...], out: Floats) -> tuple[object, ...]:
             stored, counter = (self.keys, self.values, schedule.cells), np.zeros(1, np.int64)
@@ -64,28 +65,35 @@ class PackedRows:
 
         for own, ranges in schedule.prefills:
             share = partials[schedule.starts[own.start] : schedule.starts[own.stop]]
-            yield prefill.prefill, arguments(queries[own], (ranges,), share)
+            yield prefill.prefill, False, arguments(queries[own], (ranges,), share)
         if len(schedule.shared_jobs):
             shared = schedule.shared_jobs, schedule.groups
-            yield decode.decode_shared, arguments(queries, shared, partials)
-        if len(schedule.jobs):
-            yield decode.decode, arguments(queries, (schedule.jobs,), partials)
+            yield decode.decode_shared, False, arguments(queries, shared, partials)
+        has_codes = self.key_type.format.code_bits or self.value_type.format.code_bits
+        short, long = schedule.short_and_long_jobs if has_codes else ((), schedule.jobs)
+        if len(short):
+            yield decode.decode, True, arguments(queries, (np.asarray(short),), partials)
+        if len(long):
+            yield decode.decode, False, arguments(queries, (long,), partials)
 
-    def kernel(self, body: Body, group: int, wrapper: Body | None = None) -> tuple[Compiled, int]:
+    def kernel(
+        self, body: Body, as_floats: bool, group: int, wrapper: Body | None = None
+    ) -> tuple[Compiled, int]:
         """Compiled for `group` query heads a KV head, and with the size of its scratch.
 
         A `wrapper` is a kernel that runs `body` with more arguments.
         """
-        if (body, group) not in self._kernels:
-            types = self.key_type, self.value_type
+        if (body, group, as_floats) not in self._kernels:
+            keys = replace(self.key_type, as_floats=as_floats)
+            types = keys, replace(self.value_type, as_floats=as_floats)
             if body is prefill.prefill:
                 found = compiled(wrapper or body, *types), prefill.scratch_size(*types)
             else:
                 sharers = decode.MOST_SHARERS if body is decode.decode_shared else 1
                 kernel = compiled(wrapper or body, *types, team.size_for(group))
                 found = kernel, decode.scratch_size(*types, sharers)
-            self._kernels[body, group] = found
-        return self._kernels[body, group]
+            self._kernels[body, group, as_floats] = found
+        return self._kernels[body, group, as_floats]
 
 
 class Sight:

@@ -69,9 +69,9 @@ class LaterRows(PackedRows):
         products = np.empty((*queries.shape[:2], 2, pairs.shape[2]), np.float32)
         compiled(_prepare, self.key_type)(queries, scale, keys, pairs, scaled, products)
         positions = schedule.visible.positions
-        for body, arguments in self.work(schedule, scaled, scale, softcap, partials):
+        for body, as_floats, arguments in self.work(schedule, scaled, scale, softcap, partials):
             more = (keys,) if body is prefill.prefill else (products, pairs, waves)
-            kernel = self.kernel(body, queries.shape[1] // len(keys), _WITH_MEANS[body])
+            kernel = self.kernel(body, as_floats, queries.shape[1] // len(keys), _WITH_MEANS[body])
             yield Call(*kernel, (positions, *more, *arguments))
 
     def restore(self, partials: Floats) -> None:

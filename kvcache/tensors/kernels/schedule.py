@@ -1,12 +1,13 @@
 """Cut a step's attention into the work of each kernel. It is done once for all like layers."""
 
 import collections
+import functools
 from typing import NamedTuple
 
 import numpy as np
 
 from kvcache._util.arrays import NOTHING, Ints
-from kvcache.tensors.kernels.decode import MOST_SHARERS, SEGMENT
+from kvcache.tensors.kernels.decode import MOST_SHARERS, SEGMENT, SHORT_CONTEXT
 
 FIRST = -1
 """Stands for the position of a text's first token, which a calibration gives means of its own."""
@@ -64,6 +65,13 @@ class Schedule:
             shared = np.concatenate(groups)
             self.shared_jobs, self.jobs = self.jobs[shared], np.delete(self.jobs, shared, axis=0)
             self.groups = np.cumsum([0, *map(len, groups)])
+
+    @functools.cached_property
+    def short_and_long_jobs(self) -> tuple[Ints, Ints]:
+        """The `jobs` of the tokens that see a short context, and those of the others."""
+        first, stop = self.visible.ranges
+        is_short = (stop - first < SHORT_CONTEXT)[self.jobs[:, 2]]
+        return self.jobs[is_short], self.jobs[~is_short]
 
     def _with_same_cells(self) -> list[list[int]]:
         """Groups of the jobs whose segments are whole and the same."""
