@@ -9,6 +9,7 @@ import kvcache as kv
 from kvcache._util.inputs import MAX_ID, integer
 from kvcache.cli import options, output, plan_log, plan_report
 from kvcache.cli.plan_engines import CONTEXTS, ENGINES, Engine, contexts_up_to
+from kvcache.models.serving import ceil_div
 from kvcache.models.sizes import longest_context
 from kvcache.models.sources import any_architecture
 
@@ -40,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="kept checkpoints (default: 8; in llama.cpp, 32 a slot)",
     )
-    add("--draft-tokens", type=any_count, metavar="N", help="drafts checked in each step")
+    add("--draft-tokens", type=any_count, metavar="N", help="tokens drafted in each step")
     add("--tensor-parallel", type=options.count, metavar="N", help="GPUs; sizes are then for each")
     add(
         "--budget",
@@ -48,7 +49,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SIZE",
         help="one device's memory for weights and cache, such as 12GiB",
     )
-    add("--weights", type=options.size, metavar="SIZE", help="their size (default: a GGUF file's)")
+    add(
+        "--weights",
+        type=options.size,
+        metavar="SIZE",
+        help="their size on all GPUs together (default: a GGUF file's)",
+    )
     add(
         "--reserve", type=options.size, metavar="SIZE", help="the room to leave for compute buffers"
     )
@@ -141,6 +147,8 @@ def _flag(name: str) -> str:
 
 def _size_or_mebibytes(text: str) -> int:
     """llama-server takes a bare number as MiB."""
+    if text.strip() == "-1":
+        raise argparse.ArgumentTypeError("for -1 (no limit), give the host's free memory")
     return options.size(f"{text}MiB" if text.strip().isdigit() else text)
 
 
@@ -209,7 +217,8 @@ def _budget(
 ) -> dict[str, Any]:
     """The budget is one GPU's, which has an equal share of the weights."""
     weights = engine.model.weight_bytes if arguments.weights is None else arguments.weights
-    weights = weights and -(-weights // engine.gpus)
+    if weights is not None:
+        weights = ceil_div(weights, engine.gpus)
     reserve = arguments.reserve
     if reserve is None:
         reserve = engine.reserve(arguments.budget, counts_weights=weights is not None)
@@ -226,6 +235,7 @@ def _budget(
         "budget_bytes": arguments.budget,
         "weight_bytes": weights,
         "reserve_bytes": reserve,
+        "room_bytes": max(room, 0),
         **fit(engine.k, engine.v),
         "formats": {
             label: {"longest_context": longest(*pair), **fit(*pair)}

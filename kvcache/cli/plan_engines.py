@@ -20,7 +20,7 @@ from kvcache.tensors.formats.table import FORMATS
 
 CONTEXTS = (4096, 16_384, 65_536, 262_144)
 _ENGINE_SPELLINGS = {
-    **dict.fromkeys(["f16", "bf16", "auto", "float16", "bfloat16"], "f16"),
+    **dict.fromkeys(["f16", "bf16", "float16", "bfloat16"], "f16"),
     **dict.fromkeys(["fp8", "fp8_e4m3", "fp8_e5m2"], "fp8"),
 }
 
@@ -65,7 +65,7 @@ class Engine(ABC):
         if count := len(self.model.drafter):
             layers = "layer" if count == 1 else f"{count} layers"
             return [f"The rows of the model's own {layers} for drafting (MTP) are counted."]
-        return ["The drafter's own cache is not counted. Plan a draft model by itself."]
+        return ["The rows of MTP layers or of a draft model are not counted."]
 
     def _chosen_formats(self) -> tuple[str, str]:
         chosen = options.cache_types(self.arguments)
@@ -103,8 +103,8 @@ class Own(Engine):
             notes.append(f"Each draft needs a slot for its state: give Cache checkpoints={total}.")
         if self.model.compressed:
             notes.append(
-                "Tokens that wait for their compressed row count as a recurrent state. Cache keeps "
-                "only the books of such rows: see docs/engine.md."
+                "The recurrent pool includes the tokens that wait to be compressed. An engine "
+                "stores the compressed rows itself: see docs/engine.md."
             )
         return notes
 
@@ -219,21 +219,33 @@ class Serving(Engine):
     def details(self, context: int) -> dict[str, Any]:
         return {"block_size": self._planner(self.k).block_size}
 
+    def notes(self, context: int) -> list[str]:
+        notes = super().notes(context)
+        if self.PLANNER.default_format(self.model) == "fp8":
+            notes.append("For this model the engine's default format is fp8.")
+        return notes
+
     def _chosen_formats(self) -> tuple[str, str]:
         arguments = self.arguments
-        names = [arguments.cache_type, arguments.cache_type_k, arguments.cache_type_v]
-        for name in names:
-            if name is not None and name.lower() not in _ENGINE_SPELLINGS:
-                raise kv.UnsupportedError(
-                    f"{arguments.engine} is planned in f16 (or bf16) and fp8, not in {name!r}"
-                )
-        usual = "fp8" if self.model.family == "deepseek_v4" else "f16"
-        k, v = (_ENGINE_SPELLINGS[(name or names[0] or usual).lower()] for name in names[1:])
+        both = arguments.cache_type
+        if both is not None:
+            self._format(both)  # a typing mistake is an error even where -k and -v override it
+        k, v = (self._format(x or both) for x in (arguments.cache_type_k, arguments.cache_type_v))
         if k != v:
             raise kv.UnsupportedError(
                 f"{arguments.engine} has one format for keys and values; give --cache-type"
             )
         return k, v
+
+    def _format(self, given: str | None) -> str:
+        is_default = given is None or given.lower() == "auto"
+        name = self.PLANNER.default_format(self.model) if is_default else str(given)
+        if name.lower() not in _ENGINE_SPELLINGS:
+            raise kv.UnsupportedError(
+                f"{self.arguments.engine} is planned in f16 (or bf16) and fp8, not in {name!r}"
+                + ", which the model's quantization_config asks for; give --cache-type" * is_default
+            )
+        return _ENGINE_SPELLINGS[name.lower()]
 
 
 class Vllm(Serving):
@@ -243,7 +255,7 @@ class Vllm(Serving):
     def notes(self, context: int) -> list[str]:
         kinds = {pool.kind for pool in self.plan(self.k, self.v, context).pools}
         size = self.details(context)["block_size"]
-        notes = [f"This is vLLM 0.35 on an H100, with blocks of {size:,} tokens."]
+        notes = [f"This is vLLM 0.35 on an H100, with blocks of {size:,} tokens and one spare."]
         if {kv.PoolKind.RECURRENT, kv.PoolKind.FULL} <= kinds:
             notes[0] += " A block must be as large as a state, which is padded to fill it."
         if kinds & {kv.PoolKind.WINDOW, kv.PoolKind.CHUNK}:
@@ -268,6 +280,11 @@ class Sglang(Serving):
             notes[0] += f" The window pool has {planner.window_ratio} of the full pool's cells."
         if kv.PoolKind.RECURRENT in kinds:
             notes[0] += f" States get {planner.state_ratio} of the memory that rows get."
+        if self.drafts:
+            notes.append(
+                f"With drafts it runs at most {sglang.MOST_DRAFTING} requests at once, unless its "
+                "--max-running-requests (here --sequences) is raised."
+            )
         return notes + super().notes(context)
 
 

@@ -10,8 +10,9 @@ from kvcache.cli import output, plots
 def show(plan: Mapping[str, Any]) -> None:
     count, trained = plan["sequences"], plan["trained_context"]
     output.say(f"{plan['model']}: {plan['family']}, {plan['layers']} layers")
+    is_serving = "block_size" in plan  # vLLM or SGLang, where the context is one request's
     load = f"{plan['context']:,} tokens and {_counted(count, 'sequence')}"
-    if "block_size" in plan:
+    if is_serving:
         load = f"{_counted(count, 'request')} of {plan['context']:,} tokens"
     gpus = plan["tensor_parallel"]
     output.say(f"{load}, in {plan['engine']}" + f", on each of {gpus:,} GPUs" * (gpus > 1))
@@ -20,9 +21,10 @@ def show(plan: Mapping[str, Any]) -> None:
             f"{plan['family']} is not a known type. Its layers are assumed from its sizes, "
             "with no rope; check them against the model's code."
         )
-    if count > 1 and not plan.get("server", {}).get("unified", True):
+    caches = 1 if plan.get("server", {}).get("unified", True) else count
+    if caches > 1:
         output.say(f"Each slot has its own cache, for 1/{count:,} of those tokens.")
-    if trained and plan["context"] > trained:
+    if trained and plan["context"] // caches > trained:
         output.say(f"That is more than the {trained:,} tokens that the model was trained for.")
     for note in plan["notes"]:
         output.say(note)
@@ -36,7 +38,9 @@ def show(plan: Mapping[str, Any]) -> None:
     share = plan["checkpoint_bytes"]
     apart = f", of which {describe(share)} is for checkpoints (see --checkpoints)" if share else ""
     output.say(f"Total: {describe(plan['total_bytes'])} ({plan['total_bytes']:,} bytes){apart}.")
-    output.say(f"Each token of context takes {describe(plan['bytes_per_token'])}.")
+    if each := plan["bytes_per_token"]:
+        where = " in the layers that keep all tokens" * (len(plan["pools"]) > 1)
+        output.say(f"Each token of context takes {describe(each)}{where}.")
     if table := plan.get("table"):
         output.say()
         header = ["format", *(f"{context:,}" for context in table["contexts"])]
@@ -47,6 +51,12 @@ def show(plan: Mapping[str, Any]) -> None:
     if "budget" in plan:
         output.say()
         _show_budget(plan)
+    elif is_serving:
+        output.say()
+        output.say(
+            "The engine takes all the memory that it is given. To see what that holds, give "
+            "--budget and --weights."
+        )
 
 
 def _sizes(pool: Mapping[str, Any]) -> list[str]:
@@ -71,15 +81,17 @@ def _show_host(host: Mapping[str, Any], slots: int) -> None:
             f"{describe(host['checkpoint_bytes'])}: {total} for {_counted(slots, 'slot')} (see "
             "--checkpoints)."
         )
+    elif not host["checkpoint_bytes"]:
+        output.say("The slots need no checkpoints, since all their rows can be rewound.")
     if not host["cache_ram_bytes"]:
         output.say("With no --cache-ram, only the conversations in slots stay warm.")
         return
     output.say(
-        f"With {describe(host['cache_ram_bytes'])} of the host's memory as --cache-ram, so many "
-        "conversations stay warm outside the slots:"
+        f"A conversation that leaves its slot stays warm in {describe(host['cache_ram_bytes'])} of "
+        "the host's memory (see --cache-ram). Its size there is:"
     )
     output.say()
-    header = ["tokens", "after one turn", "warm", "with all checkpoints", "warm"]
+    header = ["tokens", "after one turn", "how many fit", "with all checkpoints", "how many fit"]
     rows = [
         [
             each["tokens"],
@@ -89,7 +101,7 @@ def _show_host(host: Mapping[str, Any], slots: int) -> None:
         for each in host["conversations"]
     ]
     if not most:
-        header, rows = ["tokens", "each", "warm"], [row[:3] for row in rows]
+        header, rows = ["tokens", "size", "how many fit"], [row[:3] for row in rows]
     output.table(header, rows, left=0)
 
 
@@ -97,26 +109,29 @@ def _show_budget(plan: Mapping[str, Any]) -> None:
     def verdict(spill: int) -> str:
         return f"spills by {describe(spill)}" if spill else "fits"
 
+    def amount(nbytes: int) -> str:
+        return describe(nbytes) if nbytes else "nothing"
+
     def longest(tokens: int | None) -> str:
         return "any" if tokens is None else f"{tokens:,}" if tokens else "none"
 
     budget, context, trained = plan["budget"], plan["context"], plan["trained_context"]
     weights, reserve = budget["weight_bytes"], budget["reserve_bytes"]
     each = " on each GPU" * (plan["tensor_parallel"] > 1)
-    less = (
-        "with no weights counted (give --weights)"
+    taken = (
+        "no weights are counted (give --weights)"
         if weights is None
-        else f"less {describe(weights)} of weights"
+        else f"weights take {describe(weights)}"
     )
-    left = f"and with {describe(reserve) if reserve else 'nothing'} left for compute buffers"
     output.say(
-        f"In {describe(budget['budget_bytes'])}{each}, {less}, {left} (see --reserve), this cache "
-        f"{verdict(budget['spill_bytes'])}."
+        f"Of {describe(budget['budget_bytes'])}{each}, {taken}, and {amount(reserve)} is kept for "
+        f"compute buffers (see --reserve). That leaves {amount(budget['room_bytes'])}, so this "
+        f"cache {verdict(budget['spill_bytes'])}."
     )
     counts = ["tokens", "requests"] if "requests" in budget else []
     if counts:
         output.say(
-            f"That memory holds {budget['tokens']:,} tokens as the engine counts them, and "
+            f"The engine counts that as {budget['tokens']:,} tokens, and has room for "
             f"{_counted(budget['requests'], 'request')} of {context:,} tokens at once."
         )
     output.say()
@@ -139,8 +154,8 @@ def plot(path: str, plan: Mapping[str, Any], sizers: Mapping[str, Callable[[int]
         for sizes, names in lines.items():
             axes.plot(contexts, [size / 2**30 for size in sizes], label=", ".join(names))
         if budget := plan.get("budget"):
-            room = budget["budget_bytes"] - (budget["weight_bytes"] or 0) - budget["reserve_bytes"]
-            axes.axhline(max(room, 0) / 2**30, color="black", linestyle="--", label="room for it")
+            room = budget["room_bytes"] / 2**30
+            axes.axhline(room, color="black", linestyle="--", label="room for it")
         axes.set_title(f"{output.plain(plan['model'])[-60:]} in {plan['engine']}", parse_math=False)
         axes.set(xlabel="context, tokens", ylabel="cache, GiB", xlim=(0, None), ylim=(0, None))
         axes.xaxis.set_major_formatter("{x:,.0f}")

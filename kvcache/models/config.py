@@ -30,7 +30,11 @@ def from_config(config: Mapping[str, Any]) -> Architecture:
     reach = reach_of(scaling, context) if isinstance(scaling, Mapping) else context
     fields.skip_if_at_least("sliding_window", reach)  # then it does not matter which layers have it
     fields.require_understood(name, assumed)
-    drafting = "num_nextn_predict_layers", "mtp_num_hidden_layers"
+    unstated = 1 if name == "qwen3_next" else 0  # its weights have one, which its config omits
+    mtp_layers = fields.size(
+        "num_nextn_predict_layers", "mtp_num_hidden_layers", default=unstated, least=0
+    )
+    quantization = config.get("quantization_config") or values.get("quantization_config")
     return Architecture(
         name,
         tuple(layers),
@@ -38,10 +42,11 @@ def from_config(config: Mapping[str, Any]) -> Architecture:
         None if family.streams else reach,
         assumed=assumed,
         compressed=tuple(reader.compressed),
-        mtp_layers=min(fields.size(*drafting, default=0, least=0), MAX_LAYERS),
+        mtp_layers=min(mtp_layers, MAX_LAYERS),
         heads=reader.heads,
         indexers=reader.indexers,
         state_dtypes={key: values[key] for key in _STATE_DTYPES if values.get(key)},
+        quantization=quantization if isinstance(quantization, Mapping) else {},
     )
 
 

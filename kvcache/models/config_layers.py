@@ -94,9 +94,8 @@ class ConfigReader:
         count = inputs.integer("num_hidden_layers", model.size("num_hidden_layers"), 1, MAX_LAYERS)
         implied = self._family.order(model, count)
         lists = "layer_types", "layers_block_type"
-        drafting = model.size(
-            "num_nextn_predict_layers", default=0, least=0
-        )  # not part of a decode
+        # A list may go on with the MTP layers, which are no part of a decode.
+        drafting = model.size("num_nextn_predict_layers", default=0, least=0)
         listed = model.listed(*lists)
         if listed and len(listed) == count + drafting:
             listed = listed[:count]
@@ -238,9 +237,8 @@ class ConfigReader:
             given = Fields(given).mapping(kind)
         elif local and kind == SLIDING:  # these families scale only their full layers
             given = {}
-        if isinstance(
-            theta := own.get("layer_rope_theta" * self._has("layer_rope_theta")), int | float
-        ):
+        theta = own.get("layer_rope_theta") if self._has("layer_rope_theta") else None
+        if isinstance(theta, int | float):
             given["rope_theta"] = theta
         interleaved = self._family.positions is Positions.PAIRS
         if self._has("kv_lora_rank"):

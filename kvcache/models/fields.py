@@ -24,9 +24,12 @@ _LOOPS = re.compile("loop|recurs|recurrence|unroll|(^|_)(ut_step|passes|repeats|
 """How often layers run. It is harmless only if it is 1."""
 _MATTERS_IF_UNKNOWN = re.compile(
     "attn|attention|layer|state|cycle|cache|hybrid|sink|block|mla|group|swa|causal|memory|lru|"
-    "recur|repeat|repetitions|(^|_)(iter|step|pass|round|run|time|depth|exit|halt|ponder|thought)"
+    "recur|repeat|repetitions|(^|_)(halt|ponder)"
 )
 """More that is harmless in the types that we know, and may not be in another."""
+_LOOPS_IF_UNKNOWN = re.compile("(^|_)(iter|step|pass|round|run|time|depth|exit|thought)")
+"""Common words. In an unknown type they may count passes, if the value is in `_PASSES`."""
+_PASSES = range(2, 129)
 _HARMLESS = re.compile(
     "expert|moe|mtp|_bias$|lm_head|pruned|token_index|ignore_index|feed_forward|sparse_step|"
     "sparsity|shared_inter|mamba_(chunk|dt|hidden|norm|rms|ssm)|mamba_kernels|use_mambapy|"
@@ -36,7 +39,9 @@ _HARMLESS = re.compile(
 )
 _HARMLESS_IF_UNKNOWN = re.compile(
     "norm|_eps|use_cache|^output_|nextn|mlp_only|dense|attn_implementation|^(n|topk)_group$|"
-    "multiplier|softcap|scal(e|ar)$|beam_groups|block_count|no_repeat_ngram|sinkhorn"
+    "multiplier|softcap|scal(e|ar)$|beam_groups|block_count|no_repeat_ngram|sinkhorn|"
+    "token_id|repeat_(penalty|last_n)|multiple_of|(warmup|accumulation|logging)_steps|"
+    "(resampler|vision|visual|audio|scale)_depth"
 )
 POSITION_FIELDS = re.compile("rope|rotary")
 
@@ -77,6 +82,8 @@ class Architecture:
     """By layer, how many values of its keys are an indexer's key."""
     state_dtypes: Mapping[str, Any] = field(default_factory=dict)
     """The config's fields that name a type for recurrent states."""
+    quantization: Mapping[str, Any] = field(default_factory=dict)
+    """Its `quantization_config`, which may choose the format of a serving engine's rows."""
 
     @property
     def drafter(self) -> tuple[Attention, ...]:
@@ -164,13 +171,21 @@ class Fields:
     def require_understood(self, family: str, assumed: bool = False) -> None:
         """Refuse a field that was not read and may bear on the cache, more so if `assumed`."""
         for name, value in self._given.items():
-            if name in self._read or value in (None, False, [], {}) or _HARMLESS.search(str(name)):
-                continue
-            may_matter = assumed and _MATTERS_IF_UNKNOWN.search(str(name))
-            suspect = may_matter and not _HARMLESS_IF_UNKNOWN.search(name)
-            if _MATTERS.search(str(name)) or suspect or (_LOOPS.search(str(name)) and value != 1):
+            if name not in self._read and _may_matter(str(name), value, assumed):
                 raise UnsupportedError(
                     f"{name}={reprlib.repr(value)} may change the cache, and is not understood for "
                     f"{family}{', which is not a known type' * assumed}; describe the layers "
                     "yourself with Attention and Recurrent"
                 )
+
+
+def _may_matter(name: str, value: object, assumed: bool) -> bool:
+    if value in (None, False, [], {}) or _HARMLESS.search(name):
+        return False
+    if _MATTERS.search(name) or (_LOOPS.search(name) and value != 1):
+        return True
+    if not assumed or _HARMLESS_IF_UNKNOWN.search(name):
+        return False
+    counts = value if isinstance(value, list) else [value]
+    may_loop = _LOOPS_IF_UNKNOWN.search(name) and any(each in _PASSES for each in counts)
+    return bool(may_loop or _MATTERS_IF_UNKNOWN.search(name))

@@ -32,8 +32,9 @@ class SavedStates:
             model, 1, replace(server, draft_tokens=0), k=k, v=v, sequences=1
         ).pools
         self._layers, self._swa_full = attention_layers(model.layers), server.swa_full
-        drafting = plan_llama_cpp(model, 1, server, k=k, v=v, sequences=1).pools[len(self._pools) :]
-        self._drafter_bytes = sum(pool.nbytes // pool.size for pool in drafting)
+        with_drafts = plan_llama_cpp(model, 1, server, k=k, v=v, sequences=1).pools
+        mtp_pools = with_drafts[len(self._pools) :]
+        self._mtp_row_bytes = sum(pool.nbytes // pool.size for pool in mtp_pools)
 
     def checkpoint_bytes(self, tokens: int) -> int:
         """0 if the server takes none, because all its rows can be rewound."""
@@ -44,7 +45,7 @@ class SavedStates:
 
     def conversation_bytes(self, tokens: int, checkpoints: int) -> int:
         """One entry of the prompt cache."""
-        rows = self._nbytes(tokens, with_full_rows=True) + tokens * self._drafter_bytes
+        rows = self._nbytes(tokens, with_full_rows=True) + tokens * self._mtp_row_bytes
         return rows + checkpoints * self.checkpoint_bytes(tokens)
 
     def _nbytes(self, tokens: int, with_full_rows: bool) -> int:

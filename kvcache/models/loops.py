@@ -35,7 +35,7 @@ def loop_coder(fields: Fields, layers: list[Layer]) -> list[Layer]:
 
 
 def dory(fields: Fields, layers: list[Layer]) -> list[Layer]:
-    """A saved config counts each MLP as a layer. The cache does not."""
+    """The middle layers loop. Its config lists each MLP as a layer, and those are left out."""
     first, last = (fields.size(f"n_{x}_layers", default=8, least=0) for x in ("input", "output"))
     count = fields.size("n_recurrent_layers", default=max(len(layers) - first - last, 0), least=0)
     passes = fields.size("n_recurrent_loops", default=2)
@@ -47,6 +47,7 @@ def dory(fields: Fields, layers: list[Layer]) -> list[Layer]:
 
 
 def inkling(fields: Fields, layers: list[Layer]) -> list[Layer]:
+    """A range of layers loops. Its settings are in `loop_config`, or flat under other names."""
     nested = Fields(fields.mapping("loop_config"))
     start, end, passes = (
         nested.size(inner, default=fields.size(flat, default=default))

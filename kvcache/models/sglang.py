@@ -12,12 +12,14 @@ from kvcache.layers import Attention, Recurrent, Shared, attention_layers, recur
 from kvcache.models import shards, states
 from kvcache.models.engine_types import SGLANG_TYPES
 from kvcache.models.fields import Architecture
-from kvcache.models.serving import Capacity, Deployment, ceil_div, pool, require_known
+from kvcache.models.serving import Capacity, Deployment, calibration, ceil_div, pool, require_known
 from kvcache.models.sizes import Plan, plan_of
 from kvcache.stats import PoolKind
 
 _WITHOUT_WINDOW_POOL = ("exaone_moe", "gemma3_text", "lfm3")
 _MOST_BYTES = 2**62
+MOST_DRAFTING = 48
+"""The default of `--max-running-requests` with drafts."""
 
 
 class Pools(NamedTuple):
@@ -63,10 +65,15 @@ class Sglang:
         self._slots_each = 3 if model.family.startswith("lfm2") else 4 if self._is_glm else 5
         self.state_ratio = 0.25 if self._is_glm else 0.9
         """`--mamba-full-memory-ratio`: the states' bytes for each byte of rows."""
-        self._most_drafting = max(deployment.requests, 48)
-        """With drafts, `--max-running-requests` is 48 unless it is raised."""
+        self._most_drafting = max(deployment.requests, MOST_DRAFTING)
         self.window_ratio = 0.8
         """`--swa-full-tokens-ratio`: the window pool's cells for each cell of the full pool."""
+
+    @staticmethod
+    def default_format(model: Architecture) -> str:
+        """What `--kv-cache-dtype auto` means."""
+        scales = calibration(model)
+        return "fp8" if scales.format == "fp8" and not scales.per_head else "f16"
 
     def plan(self, context: int) -> Plan:
         pools = self.pools(self.needed(context))
@@ -88,12 +95,13 @@ class Sglang:
         pools = self.pools(max(room, 0))
         limits = [pools.cells // self._paged(context)]
         if self._windows:
-            starts = pools.window_cells > self._window + self.block_size  # or SGLang refuses to
-            held = self._paged(min(context, self._window + self.block_size))
-            limits.append(pools.window_cells // held * starts)
+            least = self._window + self.block_size  # SGLang starts only with a larger window pool
+            held = self._paged(min(context, least))
+            limits.append(pools.window_cells // held if pools.window_cells > least else 0)
         if self._states:
             limits.append(pools.slots // self._slots_each)
-            limits += [self._most_drafting] if self._deployment.draft_tokens else []
+        if self._deployment.draft_tokens:
+            limits.append(self._most_drafting)
         return Capacity(pools.cells, min(limits))
 
     def needed(self, context: int) -> int:
@@ -115,7 +123,9 @@ class Sglang:
         slot, each = self._slot, self._slots_each
         if not self._deployment.draft_tokens:
             return max(int(share // slot) - 1, 0), 0
-        checked = self._deployment.draft_tokens + 1  # the last accepted token too
+        # Each running request, and one for padding, has a state for each token that is checked:
+        # the drafts and the last accepted token.
+        checked = self._deployment.draft_tokens + 1
         share -= slot * (1 + checked)
         slots = max(int(share // (slot * (1 + checked / each))), 0)
         running, drafted = min(slots // each, self._most_drafting), slot * checked

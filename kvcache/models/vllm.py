@@ -9,7 +9,7 @@ from kvcache.layers import Attention, attention_layers, recurrent_layers
 from kvcache.models import shards, states
 from kvcache.models.engine_types import VLLM_TYPES
 from kvcache.models.fields import Architecture, Compressed
-from kvcache.models.serving import Capacity, Deployment, ceil_div, pool, require_known
+from kvcache.models.serving import Capacity, Deployment, calibration, ceil_div, pool, require_known
 from kvcache.models.sizes import Plan, plan_of
 from kvcache.models.vllm_groups import Group, Page, equal_groups, packed_groups
 from kvcache.stats import PoolKind
@@ -40,6 +40,15 @@ class Vllm:
             self.block_size = self._checked_block_size(_BLOCK_SIZE, only=bool(model.indexers))
             self.groups = (packed_groups if model.compressed else equal_groups)(self._pages())
         self.block_bytes = max(sum(page.nbytes for page in group) for group in self.groups)
+
+    @staticmethod
+    def default_format(model: Architecture) -> str:
+        """What `--kv-cache-dtype auto` means. Latent layers follow only ModelOpt's scales."""
+        if model.family == "deepseek_v4":
+            return "fp8"
+        scales = calibration(model)
+        is_latent = any(each.latent for each in attention_layers(model.layers).values())
+        return scales.format if scales.format and (scales.by_modelopt or not is_latent) else "f16"
 
     def plan(self, context: int) -> Plan:
         """The blocks that vLLM sets aside for the requests of that length."""
@@ -100,7 +109,8 @@ class Vllm:
             unit = max(self.block_size, 128) if rows[0].latent else self.block_size
             unit = math.lcm(unit, self._checkpoint_step or 1)
             size = unit * ceil_div(max(page.nbytes for page in saved), unit * rows[0].nbytes)
-            if model.family == "glm5_next_text" and model.compressed:  # 32 of its indexer's keys
+            if model.family == "glm5_next_text" and model.compressed:
+                # Its blocks must hold a multiple of 32 of the indexer's keys.
                 size += -size % (32 * model.compressed[0].tokens)
             self.block_size = size
             saved = [replace(page, nbytes=size * rows[0].nbytes) for page in saved]
@@ -123,6 +133,7 @@ class Vllm:
         yield Page(keys.layer, PoolKind.RECURRENT, None, 1, nbytes, "f16", part="tail")
 
     def _one_token(self, number: int, layer: Attention) -> Iterator[Page]:
+        """Pages of one token: for the layer's rows, and for its indexer's keys if it has any."""
         model, fp8 = self._model, self._deployment.fp8
         is_drafter = number >= len(model.layers)
         indexer = (
@@ -149,7 +160,7 @@ class Vllm:
         elif model.family.startswith(("qwen3_5", "qwen4")):
             size = shards.dtype_size(model.state_dtypes.get("mamba_ssm_dtype"), 2)
         for number, layer in recurrent_layers(model.layers).items():
-            if "conv" in layer.shapes:  # and so is no tail
+            if "conv" in layer.shapes:  # without one it is a tail, which `_indexer_pages` sizes
                 nbytes = shards.state_bytes(layer, size, extra_columns=drafts)
                 yield Page(number, PoolKind.RECURRENT, None, 1, nbytes, f"f{8 * size}")
             if "conv_1" in layer.shapes:

@@ -59,6 +59,14 @@ def test_a_loop_that_is_not_understood_is_refused_by_name(kind, field):
         kv.layers_from_config(samples.LLAMA_8B | {"model_type": kind, field: 3})
 
 
+@pytest.mark.parametrize("kind", ["llama", "novel"])
+def test_a_field_that_only_sounds_like_a_loop_is_no_reason_to_refuse(kind):
+    fields = {"run_name": "a", "training_steps": 50_000, "timestamp": 1_700_000_000}
+    fields |= {"thought_token_id": 12, "stochastic_depth": 0.1, "repeat_penalty": 1.1}
+    fields |= {"gradient_accumulation_steps": 8, "round_to_multiple_of": 64, "num_steps": 1}
+    assert len(kv.layers_from_config(samples.LLAMA_8B | {"model_type": kind} | fields)) == 32
+
+
 @pytest.mark.parametrize(("drafts", "mebibytes"), [(0, 149.62), (6, 1047.38)])
 def test_llama_cpp_keeps_a_state_for_each_draft(plan, drafts, mebibytes):
     pools = plan(HYBRID, f"--engine llama.cpp --draft-tokens {drafts}")["pools"]
@@ -69,6 +77,17 @@ def test_an_mtp_layer_has_a_cache_of_its_own_in_f16(plan):
     options = "--engine llama.cpp --context 32k --cache-type q8_0 --draft-tokens 2"
     pool = plan(HYBRID | {"mtp_num_hidden_layers": 1}, options)["pools"][-1]
     assert (pool["layers"], pool["nbytes"]) == ([64], 32_768 * 4 * 256 * 2 * 2)
+
+
+def test_qwen3_next_has_an_mtp_layer_that_its_config_omits(plan):
+    result = plan({"model_type": "qwen3_next"}, "--engine sglang --draft-tokens 2")
+    assert result["bytes_per_token"] == (12 + 1) * 2 * 256 * 2 * 2
+
+
+def test_sglang_runs_48_requests_with_drafts_and_says_so(plan):
+    result = plan(samples.LLAMA_8B, "--engine sglang --context 1k --budget 9GiB --draft-tokens 2")
+    assert result["budget"]["requests"] == 48  # of the 72 that the memory would hold
+    assert any("at most 48 requests" in note for note in result["notes"])
 
 
 def test_our_cache_has_a_slot_for_each_draft(plan):
@@ -93,7 +112,8 @@ def test_cache_ram_keeps_whole_conversations_warm(plan, ram, warm):
 def test_fits_says_what_room_it_leaves_and_how_many_slots_it_assumes(run):
     options = "--engine llama.cpp --context 32k --budget 4.5GiB"
     text = run(samples.LLAMA_8B, options)[1]
-    assert "1.0 GiB left for compute buffers (see --reserve), this cache spills by 512.0" in text
+    assert "1.0 GiB is kept for compute buffers" in text
+    assert "That leaves 3.5 GiB, so this cache spills by 512.0 MiB" in text
     assert "This assumes 1 slot. llama-server has 4 by default" in text
     text = run(samples.LLAMA_8B, f"{options} --reserve 0 --sequences 4")[1]
     assert ("this cache fits" in text, "assumes" in text) == (True, False)
@@ -106,6 +126,63 @@ def test_a_budget_holds_so_many_tokens_and_requests(plan, engine, requests):
     budget = plan(samples.LLAMA_8B, options)["budget"]
     assert (budget["tokens"], budget["requests"]) == (2**20, requests)
     assert budget["formats"]["fp8"]["tokens"] == 2**21
+
+
+def test_sglangs_pools_are_those_in_a_public_log(plan):
+    """Qwen3.5-4B: "max_mamba_cache_size: 41" and "#tokens: 74233", in 4.28 GiB together."""
+    config = HYBRID | {"num_hidden_layers": 32, "linear_num_value_heads": 32}
+    state, row = 24 * (32 * 128 * 128 * 4 + 8192 * 3 * 2), 8 * 4 * 256 * 2 * 2
+    options = f"--engine sglang --context 1k --budget {(41 + 1) * state + 74_233 * row}"
+    budget = plan(config, options)["budget"]
+    assert (budget["tokens"], budget["requests"]) == (74_233, 41 // 5)
+
+
+FP8 = {"type": "float", "num_bits": 8, "dynamic": False}
+MODELOPT = {"quant_method": "modelopt", "kv_cache_scheme": FP8}
+PER_TENSOR = {"quant_method": "compressed-tensors", "kv_cache_scheme": FP8 | {"strategy": "tensor"}}
+PER_HEAD = PER_TENSOR | {"kv_cache_scheme": FP8 | {"strategy": "attn_head"}}
+NAMED = {"producer": {"name": "modelopt"}, "quantization": {"kv_cache_quant_algo": "FP8"}}
+
+
+@pytest.mark.parametrize(
+    ("config", "quantization", "in_vllm", "in_sglang"),
+    [
+        (samples.LLAMA_8B, MODELOPT, "fp8", "fp8"),
+        (samples.LLAMA_8B, PER_TENSOR, "fp8", "fp8"),
+        (samples.LLAMA_8B, PER_HEAD, "fp8", "f16"),
+        (samples.LLAMA_8B, PER_TENSOR | {"kv_cache_scheme": None}, "f16", "f16"),
+        (samples.LLAMA_8B, {"quant_method": "fp8"}, "f16", "f16"),
+        (samples.LLAMA_8B, "awq", "f16", "f16"),
+        ({"model_type": "llava", "text_config": samples.LLAMA_8B}, MODELOPT, "fp8", "fp8"),
+        (samples.DEEPSEEK_V3, NAMED, "fp8", "fp8"),
+        (samples.DEEPSEEK_V3, PER_TENSOR, "f16", "fp8"),
+    ],
+)
+def test_scales_for_the_cache_choose_the_default_format(
+    plan, config, quantization, in_vllm, in_sglang
+):
+    def format_in(options):
+        result = plan(config | {"quantization_config": quantization}, f"--engine {options}")
+        return result["pools"][0]["formats"][0]
+
+    assert (format_in("vllm"), format_in("sglang --cache-type auto")) == (in_vllm, in_sglang)
+    assert format_in("vllm --cache-type bf16") == "f16"
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "words", "is_said"),
+    [
+        (samples.LLAMA_8B, "--engine llama.cpp --slots 2 --context 256k", "trained", False),
+        (samples.LLAMA_8B, "--engine llama.cpp --slots 2 --context 258k", "trained", True),
+        (samples.LLAMA_8B, "--engine llama.cpp --checkpoints 3", "need no checkpoints", True),
+        (samples.LLAMA_8B, "--engine vllm", "give --budget", True),
+        (samples.LLAMA_8B, "--budget 10GiB --weights 16GB", "That leaves nothing", True),
+        ({"model_type": "mistral"}, "--engine vllm", "Each token", False),
+    ],
+)
+def test_the_text_says_only_what_holds(run, config, options, words, is_said):
+    status, text = run(config, options)
+    assert (status, words in text) == (0, is_said)
 
 
 @pytest.mark.parametrize("engine", ["kvcache", "vllm", "sglang"])
@@ -146,6 +223,12 @@ def test_layers_are_refused_where_they_would_leave_compressed_rows_out():
         (samples.LLAMA_8B, "--engine vllm --block-size 24", "a multiple of 16"),
         (samples.LLAMA_8B, "--engine llama.cpp --tensor-parallel 2", "needs --engine kvcache or"),
         (samples.LLAMA_8B, "--engine vllm --checkpoints 2", "--checkpoints needs --engine"),
+        (samples.LLAMA_8B, "--engine llama.cpp --cache-ram -1", "the host's free memory"),
+        (
+            samples.LLAMA_8B | {"quantization_config": MODELOPT | {"kv_cache_scheme": "NVFP4"}},
+            "--engine vllm",
+            "'nvfp4', which the model's quantization_config asks for",
+        ),
         (samples.LLAMA_8B, "--reserve 1GiB", "--budget"),
         ({"model_type": "jamba"}, "--engine vllm", "cannot tell what vLLM allocates for jamba"),
         (V41, "--engine sglang", "cannot tell"),

@@ -47,6 +47,11 @@ def cases(without):
 LIKE_OTHERS = "qwen3", "cohere2", "gemma2", "gemma4", "deepseek-v3", "falcon-h1", "kimi-linear"
 """They add little for SGLang, which takes a second for each."""
 VLLM = cases(without=[])
+SCALES = {"quant_method": "modelopt", "quant_algo": "FP8", "ignore": ["*"]}
+SCALES |= {"kv_cache_scheme": {"type": "float", "num_bits": 8, "dynamic": False}}
+VLLM["mistral, with scales for fp8"] = VLLM["mistral"] | {
+    "config": CONFIGS["mistral"] | {"quantization_config": SCALES}
+}
 SGLANG = cases(without=["deepseek-v4", "dory", "llama4", "loop coder", *LIKE_OTHERS])
 
 
