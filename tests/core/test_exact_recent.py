@@ -15,7 +15,6 @@ from tests.support import (
     tokens,
     visible,
 )
-from tests.tensors.kernels.test_error_bound import allowed_error
 
 
 def as_stored(x, name):
@@ -54,12 +53,9 @@ def test_each_query_sees_its_own_last_rows_exactly_in_any_chunking(layer, steps)
         )
         values = keys[..., -layer.v_head_dim :] if layer.latent else values
         mask = visible(layer, positions[t : t + 1], positions[: t + 1])
-        given = k[: t + 1], (k[..., -layer.v_head_dim :] if layer.latent else v)[: t + 1]
-        expected, unrounded = (
-            attention(q[t : t + 1], *rows, mask, sinks=range(4))[0]
-            for rows in ((keys, values), given)
+        np.testing.assert_allclose(
+            out[t], attention(q[t : t + 1], keys, values, mask, sinks=range(4))[0], atol=2e-5
         )
-        assert np.abs(out[t] - expected).max() <= allowed_error(expected, unrounded)
 
 
 def test_its_bytes_show_in_a_window_pool_of_the_quantised_layers():

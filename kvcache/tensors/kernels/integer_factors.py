@@ -25,8 +25,8 @@ from kvcache.tensors.kernels.simd import (
     Variable,
     constant,
     fma,
+    loop,
     maximum,
-    rolled,
     target,
     when,
     where,
@@ -77,16 +77,16 @@ class Queries:
 
     def round(self, queries: Pointer, pitch: int) -> None:
         self._outliers[0] = 0
-        for head in rolled(0, self._heads):
+        for head in loop(0, self._heads):
             query, squares = queries + head * pitch, Variable(zero())
-            for piece in rolled(0, self._pieces):
+            for piece in loop(0, self._pieces):
                 parts = list(load_floats(query + piece * PIECE, PIECE))
                 peak = across(_largest, _largest(*map(abs, parts)))
                 squares.value += peak * peak
                 self._round_piece(join(parts), _unit_for(peak)[0], head, piece)
             far = 16 if self._keys.format.code_bits == 8 else 48
             bar, small = sqrt(squares.value / self._pieces) / far, Variable(constant(0, I32, LANES))
-            for at in rolled(0, self._keys.dim, LANES):
+            for at in loop(0, self._keys.dim, LANES):
                 small.value += (abs((query + at).load()) < bar).to(I32, signed=False)
             with when(across(operator.add, small.value)[0] > self._keys.dim // 2):
                 self._outliers[0] = 1
@@ -98,7 +98,7 @@ class Queries:
 
     def _round_piece(self, values: Value, unit: Value, head: Value, piece: Value) -> None:
         rest = Variable(values.pick(key_order(self._keys)))
-        for term in rolled(0, 2):
+        for term in loop(0, 2):
             factors, counts = self.factors(term, piece), _rounded(rest.value, unit).to(I16)
             (factors.pairs + head * PAIRS).store(counts)
             factors.units[head] = _worth(unit, term, self._keys)
@@ -134,15 +134,15 @@ class Weights:
         return dim // PIECE * (5 * MOST_LANES + TILE * LARGEST * 3 // 2)
 
     def begin(self) -> None:
-        for at in rolled(0, 2 * self._blocks * MOST_LANES, target.lanes):
+        for at in loop(0, 2 * self._blocks * MOST_LANES, target.lanes):
             (self._all_mass + at).store(zero(target.lanes))
 
     def scale(self, weights: Pointer, values: Codes | UnpackedCodes) -> None:
         """Take a tile's `weights`, multiply them by its scales, and measure them."""
         lanes, stride = target.lanes, self._stride
-        for block in rolled(0, self._blocks):
+        for block in loop(0, self._blocks):
             peaks, masses = Variable(zero(lanes)), Variable(zero(lanes))
-            for key in rolled(0, values.length, lanes):
+            for key in loop(0, values.length, lanes):
                 scales, sizes = values.scales(key, block), []
                 for at in range(0, lanes * stride, lanes):
                     own = scales.pick((at + lane) // stride for lane in range(lanes))
@@ -161,9 +161,9 @@ class Weights:
         With codes of 8 bits, the noise that a large unit brings counts too.
         """
         lanes = target.lanes
-        noise = 8 / _MOST_UNITS if self._values.format.code_bits == 8 else 0.0
+        noise = 4 / _MOST_UNITS if self._values.format.code_bits == 8 else 0.0
         is_coarse = Variable(NEVER.spread(lanes))
-        for block in rolled(0, self._blocks):
+        for block in loop(0, self._blocks):
             at = block * lanes
             peak, mass = (self._peaks + at).load(lanes), (self._masses + at).load(lanes)
             kept = self._round_block(block, keys, _unit_for(peak), constant(0, I64))
@@ -176,13 +176,13 @@ class Weights:
     def round_the_rest(self, keys: Value) -> None:
         """Make the second term in place of the first. It gives back the tile's loss."""
         lanes = target.lanes
-        for block in rolled(0, self._blocks):
+        for block in loop(0, self._blocks):
             unit = _unit_for((self._peaks + block * lanes).load(lanes))
             floats, loss = (
                 self._floats + block * (TILE * self._stride),
                 self._all_loss + block * lanes,
             )
-            for at in rolled(0, keys * self._stride, lanes):
+            for at in loop(0, keys * self._stride, lanes):
                 (floats + at).store(_left_over((floats + at).load(lanes), unit))
             self._round_block(block, keys, unit, constant(1, I64))
             loss.store(loss.load(lanes) - (self._losses + block * lanes).load(lanes))
@@ -198,7 +198,7 @@ class Weights:
         floats, factors = self._floats + block * (TILE * self._stride), self.factors(block)
         total, kept = (Variable(constant(0, I32, lanes)) for _ in range(2))
         ones = constant(1, I16, 2 * lanes)
-        for at in rolled(0, half, lanes):
+        for at in loop(0, half, lanes):
             low, high = (_rounded((floats + at + on).load(lanes), unit) for on in (0, half))
             (factors.pairs + at).store(pairs := (low & 0xFFFF | high << 16).view(I16))
             total.value += dot_pairs(pairs, ones)

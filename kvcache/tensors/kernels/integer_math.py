@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from llvmlite import ir
 
-from kvcache.tensors.kernels.simd import I8, I16, I32, LANES, Value, call, constant, target
+from kvcache.tensors.kernels.simd import I8, I16, I32, I64, LANES, Value, call, constant, target
+from kvcache.tensors.kernels.vector_math import join
 
 
 def has_integer_products() -> bool:
@@ -46,7 +47,17 @@ def interleave(a: Value, b: Value) -> list[Value]:
     ]
 
 
+def interleave_words(a: Value, b: Value) -> Value:
+    """Eight int16 of `a` and eight of `b` in turns, in two shuffles where LLVM takes three."""
+    a, b = (in_order(join([x, x]).view(I64)) for x in (a, b))  # a load does this for nothing
+    halves = in_order(a.pick((0, 4, 3, 7), b)).view(I16)
+    return halves.pick(first + at for first in (0, 8) for at in (0, 4, 1, 5, 2, 6, 3, 7))
+
+
 def in_order(x: Value) -> Value:
-    """`x`, worked out here. LLVM would regroup integer sums, and then run out of registers."""
+    """`x`, worked out here. LLVM would regroup integer sums, and then run out of registers.
+
+    This is a piece of assembly with no instructions, which LLVM can neither move nor look through.
+    """
     nothing = ir.InlineAsm(ir.FunctionType(x.ir.type, [x.ir.type]), "", "=v,0", side_effect=True)
     return Value(target.builder.call(nothing, [x.ir]))

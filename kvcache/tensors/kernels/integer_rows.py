@@ -16,10 +16,11 @@ from kvcache.tensors.kernels.integer_math import (
     even_and_odd_bytes,
     has_integer_products,
     interleave,
+    interleave_words,
     levels_of,
 )
 from kvcache.tensors.kernels.packed import HeadRows, RowType
-from kvcache.tensors.kernels.simd import I16, I32, LANES, Pointer, Value, constant, rolled, target
+from kvcache.tensors.kernels.simd import I16, I32, LANES, Pointer, Value, constant, loop, target
 from kvcache.tensors.kernels.team import TILE
 from kvcache.tensors.kernels.vector_math import PIECE, from_half, join
 
@@ -86,9 +87,10 @@ class Codes:
     def value_pairs(self, key: Value, piece: Value) -> list[Value]:
         """A piece of the value of `key`, paired with that of the key half the `length` on."""
         a, b = (self._stored(each, piece).view(I16) for each in (key, key + self.length // 2))
-        halves = interleave(a, b)
         if self._format.code_bits == 4:
-            halves = [both := join(halves), both >> 4]
+            halves = [both := interleave_words(a, b), both >> 4]
+        else:
+            halves = interleave(a, b)
         vectors = halves if target.lanes == LANES else [join(halves)]
         return [pairs for vector in vectors for pairs in self._widened(vector)]
 
@@ -110,17 +112,17 @@ class UnpackedCodes:
         self.rows, self.length, lanes = codes.rows, codes.length, target.lanes
         self._pieces, self._blocks = self.rows.kind.dim // PIECE, blocks_in(self.rows.kind)
         self._scales, self._pairs = memory, memory.cast(I32) + self._blocks * TILE
-        for key in rolled(0, self.length, lanes):
-            for block in rolled(0, self._blocks):
+        for key in loop(0, self.length, lanes):
+            for block in loop(0, self._blocks):
                 (self._scales + block * TILE + key).store(codes.scales(key, block))
         if are_keys:
-            for key in rolled(0, self.length, lanes):
-                for piece in rolled(0, self._pieces):
+            for key in loop(0, self.length, lanes):
+                for piece in loop(0, self._pieces):
                     for pair, vector in enumerate(codes.key_pairs(key, piece)):
                         (self._key_place(key, piece) + pair * lanes).store(vector)
         else:
-            for key in rolled(0, self.length // 2):
-                for piece in rolled(0, self._pieces):
+            for key in loop(0, self.length // 2):
+                for piece in loop(0, self._pieces):
                     self._value_place(key, piece).store(join(codes.value_pairs(key, piece)))
 
     def scales(self, key: Value, piece: Value) -> Value:

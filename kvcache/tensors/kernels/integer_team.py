@@ -31,7 +31,7 @@ from kvcache.tensors.kernels.simd import (
     Variable,
     constant,
     fma,
-    rolled,
+    loop,
     target,
     temporary,
     when,
@@ -106,12 +106,12 @@ class IntegerTeam(Team):
         lanes, pieces = self.lanes, self.key_dim // PIECE
         prefetch = self._prefetcher(keys, upcoming, tile, 2 * pieces * self.tile // lanes)
         are_heavy = self._test_of_heavy_keys()
-        for key in rolled(0, count, lanes):
+        for key in loop(0, count, lanes):
             scores = [Variable(zero(lanes)) for _ in range(self.size)]
             is_wanted = Variable(ALWAYS)
-            for term in rolled(0, 2):
+            for term in loop(0, 2):
                 with when(is_wanted.value):
-                    for piece in rolled(0, pieces):
+                    for piece in loop(0, pieces):
                         self._add_scores(scores, keys, key, term, piece, prefetch)
                 is_wanted.value = self._queries.have_outliers | are_heavy(scores)
             by_head = join([scores[min(head, self.size - 1)].value for head in range(self.stride)])
@@ -129,14 +129,14 @@ class IntegerTeam(Team):
         passes = [(at, heads) for at in range(0, PIECE, 2 * lanes) for heads in self._head_groups]
         turns = self.value_dim // PIECE * len(passes) * self.tile // (2 * _UNROLLED)
         prefetch = self._prefetcher(values, upcoming, tile, turns)
-        for unused in rolled(count * self.stride, values.length * self.stride, lanes):
+        for unused in loop(count * self.stride, values.length * self.stride, lanes):
             (self.scores + unused).store(zero(lanes))
         self._weights.scale(self.scores, values)
-        for term in rolled(0, self._weights.round(values.length, fade)):
+        for term in loop(0, self._weights.round(values.length, fade)):
             with when(term > 0):
                 self._weights.round_the_rest(values.length)
             fades.store(where(term > 0, 1.0, fade))
-            for piece in rolled(0, self.value_dim // PIECE):
+            for piece in loop(0, self.value_dim // PIECE):
                 weights = self._weights.factors(piece)
                 for start, heads in passes:
                     sums = self._sums(values, piece, start, heads, weights, prefetch)
@@ -148,7 +148,7 @@ class IntegerTeam(Team):
     def finish(self, partials: Pointer) -> None:
         if is_integer(self._values):
             order = value_order(self._values)
-            for at in rolled(0, self.size * self.value_pitch, PIECE):
+            for at in loop(0, self.size * self.value_pitch, PIECE):
                 sums = (self.sums + at).load(PIECE)
                 (self.sums + at).store(sums.pick(map(order.index, range(PIECE))))
         super().finish(partials)
@@ -205,7 +205,7 @@ class IntegerTeam(Team):
             for head in heads
             for at in (start, start + self.lanes)
         }
-        for first in rolled(0, values.length // 2, _UNROLLED):
+        for first in loop(0, values.length // 2, _UNROLLED):
             prefetch()
             for key in (first + i for i in range(_UNROLLED)):
                 codes = values.value_pairs(key, piece)  # LLVM drops those that are not used

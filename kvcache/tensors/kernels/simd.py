@@ -226,18 +226,6 @@ def loop(start: Operand, stop: Operand, step: int = 1) -> Iterator[Value]:
         counter.value += step
 
 
-def rolled(start: Operand, stop: Operand, step: int = 1) -> Iterator[Value]:
-    """A `loop` that LLVM must not unroll, since the copies would only take time to compile."""
-    for count in loop(start, stop, step):
-        yield count
-        last_block = target.builder.block
-    module = target.builder.module
-    hint = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")])
-    name = module.add_metadata([ir.MetaDataString(module, f"loop {len(module.metadata)}")])
-    name.operands = name, hint  # LLVM knows a loop's hints by their referring to themselves
-    last_block.terminator.set_metadata("llvm.loop", name)
-
-
 def claim(counter: Pointer, count: Value) -> Iterator[Value]:
     """Loop over the numbers below `count`, each taken by one of the threads sharing `counter`."""
     item = Variable(count)

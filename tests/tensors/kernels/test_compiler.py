@@ -48,6 +48,14 @@ def test_a_first_process_compiles_what_it_uses_and_a_second_nothing(tmp_path):
     assert second.count("data loaded") == 3
 
 
+@pytest.mark.slow
+def test_kernels_for_another_processor_are_kept_apart(tmp_path):
+    cache = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_DEBUG_CACHE": "1"}
+    other = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
+    logs = [python("-c", QUANTISE, **cache, **processor) for processor in ({}, other, {})]
+    assert [log.count("data saved") for log in logs] == [1, 1, 0]
+
+
 QUANTISE = """
 import kvcache as kv
 print(kv.quantize([1.0], "bf16").tobytes().hex())
@@ -127,6 +135,8 @@ def test_the_kernels_pass_on_a_processor_with_fewer_extensions(features):
     usable = ",".join(name for name in features.split(",") if host.get(name[1:]))
     chosen = "not any_number and not any_row and not threads and not memory"
     tests = ["tests/tensors/formats", "tests/tensors/kernels/test_attention.py", "-k", chosen]
+    if "avx2" in usable:  # integer products, in their narrower form
+        tests.insert(0, "tests/tensors/kernels/test_error_bound.py")
     processor = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": usable}
     assert " passed" in python("-m", "pytest", "-q", *tests, **processor)
 
