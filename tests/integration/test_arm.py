@@ -12,6 +12,7 @@ from kvcache.tensors.formats.table import FORMATS
 from tests.integration.on_arm import ATTENDED, PREFILLED
 from tests.support import FULL, attention, normal, visible
 from tests.tensors.formats.test_formats import awkward_rows
+from tests.tensors.kernels.test_error_bound import allowed_error
 
 pytestmark = pytest.mark.integration
 
@@ -46,8 +47,10 @@ def test_arm_gives_the_same_bytes_in_every_format_and_the_right_attention(tmp_pa
         assert arm[f"{name} bytes"].tobytes() == packed.tobytes(), name
         assert arm[f"{name} values"].tobytes() == kv.dequantize(packed, name).tobytes(), name
     mask = visible(FULL, range(len(k) - len(q), len(k)), range(len(k)))
+    unrounded = attention(q, k, v, mask)
     for name in ATTENDED:
         expected = attention(q, *(kv.dequantize(kv.quantize(x, name), name) for x in (k, v)), mask)
-        np.testing.assert_allclose(arm[f"{name} decode"], expected[-1:], atol=2e-5, err_msg=name)
+        bound = 2e-5 if name == "f16" else allowed_error(expected[-1], unrounded[-1])
+        np.testing.assert_allclose(arm[f"{name} decode"], expected[-1:], atol=bound, err_msg=name)
         if name == PREFILLED:
             np.testing.assert_allclose(arm["prefill"], expected, atol=2e-5)
