@@ -78,6 +78,7 @@ def test_a_head_size_that_a_format_cannot_take_names_those_that_can(dim, half):
         (lambda: kv.Cache([kv.Attention(1, 32, k="")], 8), "unknown format"),
         (lambda: kv.Cache([FULL], 8, eviction="fifo"), "eviction"),
         (lambda: kv.Cache([FULL], 8, prefix_caching="no"), "True or False"),
+        (lambda: kv.Cache([FULL], 8, model_id=7), "model_id must be a string"),
         (lambda: kv.Cache([FULL], 8, threads=0), "threads"),
         (lambda: kv.Cache([], 8), "one entry for each layer"),
         (lambda: kv.Cache(FULL, 8), "one entry for each layer"),
@@ -184,3 +185,11 @@ def test_check_finds_a_leaked_cell():
     books(cache).pools[0].allocate(1)
     with pytest.raises(kv.CorruptDataError, match="live owners"):
         cache.check()
+
+
+def test_closing_aborts_the_open_step():
+    cache = kv.Cache([FULL], 8, tensors=False)
+    step = cache.step({cache.begin(): [1]})
+    cache.close()
+    with pytest.raises(kv.InvalidInputError):
+        step.commit()

@@ -156,8 +156,10 @@ def test_a_pin_follows_its_tokens_through_an_edit():
     append(cache, seq, [0] * 30)
     seq.remove(0, 10)
     seq.shift(10, None, -10)
-    seq.truncate(30)
-    assert_moved(seq, 0, range(33, 40), range(23, 30), 40)
+    for _ in range(2):
+        seq.truncate(30)
+        assert_moved(seq, 0, range(33, 40), range(23, 30), 40)
+        append(cache, seq, [0] * 30)
     cache.check()
 
 
@@ -225,3 +227,36 @@ def test_removing_the_tail_can_use_a_pin():
     seq.checkpoint()
     append(cache, seq, [0] * 10).remove(10)
     assert_moved(seq, 0, range(7, 10), range(7, 10), 10)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [lambda s: s.remove(3, 3), lambda s: s.shift(3, None, 0), lambda s: s.divide(3, None, 1)],
+    ids=["remove", "shift", "divide"],
+)
+def test_an_edit_that_changes_nothing_costs_no_reuse(edit):
+    cache, seq = started()
+    edit(seq)
+    append(cache, seq, [1, 2]).release()
+    assert serve(cache, [*tokens(8), 1, 2, 3]).length == 10
+
+
+def test_a_removal_that_would_leave_a_pin_without_its_window_is_refused():
+    cache, seq = started([window(8)], 40, rewind=0, prefix_caching=False)
+    seq.checkpoint()
+    append(cache, seq, [0] * 30)
+    with pytest.raises(kv.RewindError, match="at the pinned checkpoint"):
+        seq.remove(35, 40)
+    seq.truncate(40)
+    assert_cold(cache, seq)
+
+
+@pytest.mark.parametrize(
+    "change", [lambda s: s.remove(1, 2), lambda s: s.truncate(1)], ids=["remove", "truncate"]
+)
+def test_a_sequence_in_an_open_step_cannot_be_changed(change):
+    cache = kv.Cache([FULL], 8, tensors=False)
+    cache.step({(seq := cache.begin()): [1, 2, 3]}).commit()
+    with cache.step({seq: [4]}), pytest.raises(kv.InvalidInputError, match="in the open step"):
+        change(seq)
+    assert seq.tokens.tolist() == [1, 2, 3, 4]

@@ -51,3 +51,17 @@ def test_worth_is_the_rate_of_return_that_was_seen():
     learnt.learn(2100)
     assert learnt.worth(0, 0) == pytest.approx(1 / 100, rel=0.2)
     assert learnt.worth(0, 70) > 2 * learnt.worth(0, 0) > 100 * learnt.worth(1, 0)
+
+
+def test_a_new_rate_of_return_takes_over_from_a_longer_past():
+    def worth(past):
+        learnt = Lifetimes(1, 1)
+        for now in range(past + 3000):
+            slot = learnt.begin(0, now)
+            if now >= past:
+                learnt.end(slot, now + 4)
+            if now % 200 == 199:
+                learnt.learn(now)
+        return learnt.worth(0, 0)
+
+    assert worth(past=6000) == pytest.approx(worth(past=0), rel=0.05)

@@ -123,6 +123,26 @@ def test_a_reminder_stays_through_tool_calls_and_is_then_dropped(model, agents, 
     assert max(count for (_, turn), count in lost.items() if turn >= 4) < 512
 
 
+def test_a_reminder_of_one_length_comes_to_cost_nothing(cache, text):
+    history, lost = text(2500), []
+    for turn in range(7):
+        history += text(300 + 170 * (turn % 3))
+        reuse = ask(cache, history + text(200), answer := text(100))
+        history += answer
+        lost.append(reuse.matched - reuse.length)
+    assert lost[4:] == [0] * 3
+
+
+def test_passages_that_the_history_drops_come_to_cost_only_the_question(text):
+    cache, history, lost = kv.Cache(MODELS["hybrid"], 500_000, tensors=False), text(2500), []
+    for turn in range(8):
+        passages, question, answer = text(1500 + 300 * turn), text(60), text(700)
+        reuse = ask(cache, history + passages + question, answer)
+        history += question + answer
+        lost.append(reuse.matched - reuse.length)
+    assert max(lost[5:]) <= 60
+
+
 def test_edits_and_other_answers_among_other_chats(cache, text):
     others, chat, again = [text(4000) for _ in range(3)], text(4000), []
     for _ in range(5):
@@ -161,6 +181,16 @@ def test_a_hint_that_keeps_being_given_keeps_its_checkpoint(cache, text):
     assert reused[2:] == [1500] * 10
 
 
+def test_a_repeated_hint_outranks_checkpoints_that_save_far_more(text):
+    cache = kv.Cache(MODELS["hybrid"], 500_000, checkpoints=3, sequences=1, tensors=False)
+    system, reused = text(100), []
+    for _ in range(6):
+        reused.append(ask(cache, system + text(3000), checkpoint_at=[100]).length)
+        for _ in range(3):
+            ask(cache, text(3000), text(20))
+    assert reused[2:] == [100] * 4
+
+
 def test_short_checkpoints_take_only_their_own_room(text):
     cache, prompts = kv.Cache(MODELS["window"], 500_000, tensors=False), []
     for _ in range(100):
@@ -178,16 +208,25 @@ def test_idle_slots_hold_states_and_give_way_to_live_sequences(text):
     assert (cache.stats().checkpoints, cache.stats().pools[1].used) == (0, len(live))
 
 
-def test_a_prompt_is_cut_alike_whatever_the_cache_has_seen(cache, text):
-    def cuts(prompt):
-        with cache.begin(prompt) as seq:
-            return list(map(len, seq.chunks()))
+def cuts(cache, prompt):
+    with cache.begin(prompt) as seq:
+        return list(map(len, seq.chunks()))
 
-    first = cuts(text(2000))
+
+def test_a_prompt_that_shares_nothing_is_cut_alike_after_other_traffic(cache, text):
+    first = cuts(cache, text(2000))
     conversations.run(cache, conversations.requests(conversations.KINDS["all at once"], 20))
-    assert cuts(text(2000)) == first
+    assert cuts(cache, text(2000)) == first
     assert first[:3] == [512] * 3
     assert first[3:] in ([463, 1], [448, 15, 1])  # a state needs one more cut than a window
+
+
+def test_a_prompt_that_missed_a_state_is_also_cut_where_its_match_ends(text):
+    cache, shared = kv.Cache(MODELS["hybrid"], 10_000, tensors=False), text(700)
+    prompt = shared + text(1300)
+    cold = set(itertools.accumulate(cuts(cache, prompt)))
+    ask(cache, shared + text(1300))
+    assert 700 in set(itertools.accumulate(cuts(cache, prompt))) - cold
 
 
 @pytest.mark.parametrize("model", MODELS)

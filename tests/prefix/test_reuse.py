@@ -169,3 +169,28 @@ def test_sequences_that_grow_in_turns_in_a_full_cache_still_get_stretches():
         (table,) = sequence.index.tables.values()
         assert (table.pages[1:] != table.pages[:-1] + 1).sum() < 100
     assert cache.stats().evictions <= 8000 + 1024
+
+
+def test_without_a_full_layer_the_tokens_forgotten_are_counted_as_evicted():
+    cache = kv.Cache([STATE], 100, checkpoints=0, tensors=False)
+    for first in range(5):
+        simulate(cache, [first] * 50)
+    known = sum(cache.peek([first] * 51).matched for first in range(5))
+    assert (known, cache.stats().evictions) == (100, 150)
+
+
+def test_checkpoints_are_capped_and_counted_as_evicted_except_by_a_clear():
+    cache = kv.Cache([FULL, window(64)], 4096, checkpoints=1, sequences=1, tensors=False)
+    for first in range(200):
+        cache.step({(seq := cache.begin()): [first]}).commit()
+        seq.release()
+    most = 64 * (1 + 2 * 1)  # as docs/reuse.md says
+    assert (cache.stats().checkpoints, cache.stats().checkpoint_evictions) == (most, 200 - most)
+    cache.clear()
+    assert (cache.stats().checkpoints, cache.stats().checkpoint_evictions) == (0, 200 - most)
+
+
+def test_a_pin_takes_no_room_where_every_length_can_be_resumed():
+    cache = kv.Cache([FULL], 64, checkpoints=0)
+    prefill(cache, cache.begin(tokens(8))).checkpoint()
+    assert cache.stats().checkpoints == 0
