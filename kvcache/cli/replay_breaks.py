@@ -68,6 +68,12 @@ def notes(log: Log, found: Traffic) -> list[str]:
             f"Could not tell whether a prefix broke in {requests(indexes)}: a number sets the "
             "system prompt apart from another conversation's, and may belong to the user."
         )
+    if indexes := found.lineage.part_early:
+        said.append(
+            f"In {requests(indexes)}, the system prompt differs from another conversation's near "
+            "its start, as with a user's name, and is the same after that. This is no break, but "
+            "with that part at the end they would share the rest."
+        )
     return said
 
 

@@ -30,7 +30,7 @@ class Link(NamedTuple):
 
 
 class Lineage:
-    """`links` has one for each request. The other lists name those of which it cannot tell."""
+    """`links` has one for each request. The other lists name those that need a note."""
 
     def __init__(self, chats: Sequence[Chat]) -> None:
         self._chats = chats
@@ -38,6 +38,9 @@ class Lineage:
         """They have earlier turns, which no earlier request has."""
         self.unexplained_values: list[int] = []
         """A value sets their system prompt apart, and may belong to the user or to the request."""
+        self.part_early: list[int] = []
+        """Their system prompt is mostly another conversation's, but not at its start."""
+        self._first_ending_in: dict[object, str] = {}
         conversations = Conversations(chats)
         found = [conversations.add(index) for index in range(len(chats))]
         # A value that changes between turns is volatile, whatever it looks like.
@@ -65,7 +68,16 @@ class Lineage:
                 return Link(branch, self._same_tools(index, nearest), False)
         similar = self._with_like_opening(index)
         opening = None if similar is None else self._branch(similar, index)
+        has_edits = opening and any(edit.differs for edit in opening.edits)
+        if self._parts_early(chat) and not has_edits and index not in self.unexplained_values[-1:]:
+            self.part_early.append(index)
         return Link(opening, self._same_tools(index, None), False)
+
+    def _parts_early(self, chat: Chat) -> bool:
+        """Volatile values do not count here, since they make a break."""
+        own = "\n".join(values.steady(each.text) for each in chat.messages[: chat.head])
+        other = self._first_ending_in.setdefault((chat.scope, own[-_AFTER_ELSEWHERE:]), own)
+        return common_length(own[::-1], other[::-1]) > common_length(own, other)
 
     def _with_like_opening(self, index: int) -> int | None:
         """The earlier branch whose opening agrees furthest with this one's, but for values."""

@@ -41,7 +41,9 @@ def flat(body):
 @pytest.mark.parametrize("replies", [False, True])
 def test_sound_traffic_has_no_breaks_and_no_doubts(replay, model, traits, replies):
     result = replay(requests(*traits, replies=replies), *model())
-    assert (result["breaks"], result["notes"]) == ([], [])
+    assert result["breaks"] == []
+    is_advice = ["as with a user's name" in note for note in result["notes"]]
+    assert is_advice == [True] * ("user's name" in traits)
     assert result["mended_hit_rate"] == result["hit_rate"]
 
 
@@ -236,6 +238,15 @@ def test_a_time_where_conversations_part_anyway_is_no_break(replay):
 def test_a_time_before_a_long_first_message_is_one(replay):
     records = [chat(f"Sent 2031-05-0{n}. {RULES} Question: {'why ' * n}") for n in range(1, 5)]
     assert named(replay(records)) == [("messages[1].content", "changed")]
+
+
+@pytest.mark.parametrize("users", [("Ada", "Bo", "Cy"), ("id 71", "id 9", "id 408")])
+def test_a_user_named_before_the_shared_rules_is_no_break_but_gets_advice(replay, users):
+    early = replay([chat("Hi", system=f"Customer {each}. {RULES}") for each in users])
+    assert early["breaks"] == []
+    assert early["notes"][1].startswith("In requests 2, 3, the system prompt differs")
+    late = replay([chat("Hi", system=f"{RULES} Customer {each}.") for each in users])
+    assert (late["breaks"], late["notes"][1:]) == ([], [])
 
 
 def test_it_says_where_it_cannot_tell(replay):
