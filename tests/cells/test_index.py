@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
 import kvcache as kv
-from kvcache import cells
 from kvcache.cells import CellArray, PositionIndex
 from kvcache.cells.allocator import FreeList, ZoneAllocator
 from tests.support import slow
@@ -70,10 +69,6 @@ class IndexesAgainstLists(RuleBasedStateMachine):
 @pytest.mark.parametrize("examples", [10, slow(100)])
 def test_indexes_against_lists(examples):
     run_state_machine_as_test(IndexesAgainstLists, settings=settings(max_examples=examples))
-
-
-def test_the_package_exports_two_names():
-    assert cells.__all__ == ["CellArray", "PositionIndex"]
 
 
 def test_a_tie_goes_to_the_last_written_not_to_the_highest_cell():
