@@ -22,13 +22,9 @@ from tests.integration import vllm_install
 MISSES = """\
 Why it misses:
 
-- 51694 needs two images in a prompt's last block, an answer that fills it, and a set-up that \
-promises reuse. The scenarios seldom bring all three together.
-- 503 is in no release: it came with [487](https://github.com/ml-explore/mlx-lm/pull/487), after \
-0.28.0. It was listed by mistake, and counts as a miss.
-- 3489, to judge by its fix, needs the later of two equal blocks to be freed first, and the \
-adapter gives all requests of a batch answers of one length. One finding fits it, but that fails \
-alike on both releases, so it is probably another fault.
+- 503 is in no release, so it was listed by mistake.
+- 3489 counts only if two requests of a batch are equal. In the run's findings they share just a \
+block.
 - 3854 is hidden by [faults that are still open](findings.md#openvino-genai), which end most \
 examples early."""
 
@@ -107,15 +103,11 @@ def history() -> Table:
         f"The default run finds {found} of these {len(FAULTS)} ({found / len(FAULTS):.0%}). A "
         "finding counts if its operations pass on the first fixed release and "
         "[fit the report](../benchmarks/past_faults.py), as a model read it. A release is clean if "
-        "no finding of its own default run fits. [The adapters](../benchmarks/past_adapters) are "
-        "fitted to old interfaces, and have no hints. The list was fixed before the run and mostly "
-        "comes from the parts that an adapter can drive, so it is no random sample. The oracle was "
-        "improved with these faults known. It gained moved and several images, and after misses it "
-        "gained new requests in a batch, examples without reuse, and errors told apart by their "
-        "line. Of the two faults that 738 mends, the one that counts was chosen after the run, "
-        "and the tests for 3489 and 45357 were made stricter then. The scheduler of vLLM 0.23 and "
-        "0.24 runs without offloading, and without hashes of part of a block. Findings that fit "
-        "no row were not examined."
+        "no finding of its own default run fits. [The adapters](../benchmarks/past_adapters) have "
+        "no hints, and drive vLLM's old schedulers without offloading or hashes of partial blocks."
+        "\n\nThe list is no random sample: it favours what an adapter can drive. The oracle was "
+        "improved with these faults known, so expect a lower share of new ones. The list was fixed "
+        "beforehand, but what fits 738, 3489 and 45357 was settled with results in hand."
         f"\n\n{MISSES}",
         ["engine", "fault", "release", "found", "fixed in", "clean there"],
     )
