@@ -84,8 +84,7 @@ class Queries:
                 peak = across(_largest, _largest(*map(abs, parts)))
                 squares.value += peak * peak
                 self._round_piece(join(parts), _unit_for(peak)[0], head, piece)
-            far = 16 if self._keys.format.code_bits == 8 else 48
-            bar, small = sqrt(squares.value / self._pieces) / far, Variable(constant(0, I32, LANES))
+            bar, small = sqrt(squares.value / self._pieces) / 16, Variable(constant(0, I32, LANES))
             for at in loop(0, self._keys.dim, LANES):
                 small.value += (abs((query + at).load()) < bar).to(I32, signed=False)
             with when(across(operator.add, small.value)[0] > self._keys.dim // 2):

@@ -32,6 +32,7 @@ from kvcache.tensors.kernels.simd import (
     constant,
     fma,
     loop,
+    maximum,
     target,
     temporary,
     when,
@@ -52,6 +53,7 @@ IntegerRows = Codes | UnpackedCodes
 Rows = HeadRows | UnpackedRows | IntegerRows
 Prefetch = Callable[[], None]
 
+_LARGE_SCORE = 4.0  # one term misses a score by about 2e-5 of its size
 _UNROLLED = 2  # pairs of keys in a turn of the loop that adds up values
 
 
@@ -154,20 +156,25 @@ class IntegerTeam(Team):
         super().finish(partials)
 
     def _test_of_heavy_keys(self) -> Callable[[list[Variable]], Value]:
-        """Whether a vector of scores would give any key an eighth of the weight of all before it.
+        """Whether a vector of scores would give any key 1/16 of the weight of all before it.
 
-        The errors of many light keys average out. Those of a few heavy ones do not, and with codes
-        of 8 bits they would now and then exceed the bound, so such keys get both terms.
+        The errors of many light keys average out. Those of a few heavy ones do not, so such keys
+        get both terms. Codes of under 8 bits need that only for rows that they store exactly, and
+        even then only for large scores, since the error grows with the score.
         """
-        if self._keys.format.code_bits < 8:
-            return lambda scores: NEVER
+        is_fine = self._keys.format.code_bits == 8
         if not self._scores_are_final:  # what is added later may make any key heavy
-            return lambda scores: ALWAYS
+            return lambda scores: ALWAYS if is_fine else NEVER
         total = across(operator.add, self.total.load(self.lanes), self.stride)
-        (bars := temporary(self.lanes)).store(self.peak.load(self.lanes) + rough_log(total / 8))
-        return lambda scores: any_lane(
-            functools.reduce(operator.or_, (x.value > bars[h] for h, x in enumerate(scores)))
-        )
+        (bars := temporary(self.lanes)).store(self.peak.load(self.lanes) + rough_log(total / 16))
+
+        def are_heavy(scores: list[Variable]) -> Value:
+            heavy = [score.value > bars[head] for head, score in enumerate(scores)]
+            found = any_lane(functools.reduce(operator.or_, heavy))
+            largest = functools.reduce(maximum, (abs(score.value) for score in scores))
+            return found if is_fine else found & any_lane(largest > _LARGE_SCORE)
+
+        return are_heavy
 
     def _add_scores(
         self,

@@ -116,6 +116,16 @@ def test_rounding_adds_at_most_a_hundredth_to_the_formats_error(k, v, case):
     assert share_of_bound(case, kv.Attention(2, 64, k=k, v=v), 8, 1100) <= 1
 
 
+@pytest.mark.parametrize("case", [plain, peaked, outliers_apart, sink])
+@pytest.mark.parametrize("name", ["q8_0", "q4_0"])
+def test_rows_that_are_stored_exactly_keep_the_bound_of_floats(name, case):
+    def rounded_first(k, v, q):
+        case(k, v, q)
+        k[:], v[:] = (kv.dequantize(kv.quantize(x, name), name) for x in (k, v))
+
+    assert share_of_bound(rounded_first, kv.Attention(2, 64, k=name, v=name), 8, 1100) <= 1
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("case", [plain, peaked, sink, sink_in_every_tile])
 @pytest.mark.parametrize("name", ["q8_0", "q4_0"])
