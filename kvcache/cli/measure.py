@@ -245,7 +245,7 @@ def draw(axes: Any, rows: list[dict[str, Any]], limit: float | None = None) -> N
             axes.scatter(*zip(*places, strict=True), label=label, color=f"C{calibrated:d}")
         for row, place in zip(points, places, strict=True):
             name = row["setting"].removesuffix(":calibrated")
-            axes.annotate(name, place, (5, -3), textcoords="offset points", fontsize=8)
+            axes.annotate(name, place, (0, 5), textcoords="offset points", ha="center", fontsize=8)
     if limit:
         axes.axhline(limit, color="grey", linestyle="--", label="--max-kl")
     axes.set(xlabel="bits a value, as allocated", ylabel="KL divergence from f32", yscale="log")

@@ -108,8 +108,9 @@ class Trial:
             divergence += float((np.exp(theirs) * (theirs - ours)).sum(dtype=float))
             agreed += int((ours.argmax(axis=1) == theirs.argmax(axis=1)).sum())
             timed.append(step.seconds)
-        prefill, decode = sum(timed[:-_DECODED]), statistics.median(timed[-_DECODED:])
-        speeds = (len(self._tokens) - _DECODED) / prefill, 1 / decode
+        alone = _DECODED + 1  # a prompt's last token comes alone too
+        prefill, decode = sum(timed[:-alone]), statistics.median(timed[-alone:])
+        speeds = (len(self._tokens) - alone) / prefill, 1 / decode
         return Result(max(divergence, 0) / len(exact), agreed / len(exact), *speeds)
 
     def _run(self, settings: dict[str, Any], progress: Progress) -> Iterator[_Step]:

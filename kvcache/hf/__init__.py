@@ -119,10 +119,6 @@ class Attached(contextlib.ExitStack):
         for _ in range(2):  # the second finishes the first, if a Ctrl-C cuts that short
             self.callback(self._detach)
         self._cache = self._kind(layers, self._capacity, **settings)
-        if calibration := self._cache.calibration:
-            from kvcache.calibration.fingerprint import fingerprint
-
-            calibration.require_weights(fingerprint(model.parameters()), self._cache.model_id)
         self._attachment = Attachment(model, self._cache, self._settings, Options(**self._options))
         self._attachment.attach()
         return self._cache

@@ -12,12 +12,13 @@ import torch
 from kvcache._util import inputs
 from kvcache._util.inputs import Label
 from kvcache.cache import Cache
+from kvcache.calibration.fingerprint import fingerprint
 from kvcache.core.settings import Settings
 from kvcache.errors import InvalidInputError, UnsupportedError
 from kvcache.hf import call, outputs, stored_names, switch
 from kvcache.hf.batch import Batch
 from kvcache.hf.cleanup import Turns, with_cleanup
-from kvcache.hf.identity import Identity, Options
+from kvcache.hf.identity import Identity, Name, Options
 from kvcache.hf.limits import limits
 from kvcache.hf.older_rows import OlderRows
 from kvcache.hf.passes import BeforeCommit, Passes
@@ -62,6 +63,8 @@ class Attachment:
                 f"a model needs its keys and values; leave tensors={self._settings.tensors!r} out"
             )
         self._model, self._cache, self._options = model, cache, options
+        self._require_calibrated_weights()
+        self._last_name: Name | None = None
         self._stand_ins = {
             "generate": self._generate,
             "forward": torch.compiler.disable(self._forward),
@@ -228,12 +231,19 @@ class Attachment:
             self._park_all_but([batch])
         in_a_loop = is_one_token and batch.is_decoding and batch.is_running
         name = self._identity.name(patches, full=not in_a_loop)
+        if name != self._last_name:
+            self._require_calibrated_weights()
+            self._last_name = name
         if (name, _salt.get()) != (batch.name, batch.salt):
             batch.park()
             self._passes.read_model()
         batch.name, batch.salt, batch.is_decoding = name, _salt.get(), is_one_token
         if batch not in self._live:
             self._live.append(batch)
+
+    def _require_calibrated_weights(self) -> None:
+        if calibration := self._cache.calibration:
+            calibration.require_weights(fingerprint(self._model.parameters()), self._cache.model_id)
 
     # Calls that run without the cache
 

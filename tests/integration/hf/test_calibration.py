@@ -78,6 +78,9 @@ def test_other_weights_refuse_it_and_another_dtype_does_not():
     assert "generate" not in vars(other)
     with kv.hf.attach(model.to(torch.bfloat16), **TQ4, calibration=calibration):
         generate(model, ids(9))
+        model.load_state_dict(other.state_dict())
+        with pytest.raises(kv.InvalidInputError, match="other weights"):
+            generate(model, ids(9))
 
 
 def test_the_engine_and_transformers_take_each_others(tmp_path):
