@@ -9,7 +9,7 @@ import numpy as np
 
 from kvcache._util.arrays import Array, Floats
 from kvcache.errors import InvalidInputError, UnsupportedError
-from kvcache.layers import Attention, Rope, rotated_dims, value_dim
+from kvcache.layers import Attention, Rope, rope_speeds, rotated_dims, value_dim
 from kvcache.tensors.calibrated import Learnt, Pairs
 from kvcache.tensors.formats.code_search import DIRECTIONS
 
@@ -19,6 +19,7 @@ _MOST_QUERIES = 512  # of each head in a sample
 _DRAWS = 2048  # pairs of a query and a key, for each KV head of a sample
 _FLOOR = 0.01  # of a head's mean power: a channel that was quiet may not be so in other text
 _FAR_SHARE = 0.1  # of the queries, taken to be further from their keys than a sample is long
+_CHECKED_KEYS = 500  # that other RoPEs are tried on
 _WRONG_ROPE = 1.5  # times the variance that another RoPE leaves
 
 
@@ -50,7 +51,8 @@ class Learner:
         self._keys, self._first_keys = Moments(heads, dim), Moments(heads, dim)
         self._values, self._first_values = (Moments(heads, value_dim(layer)) for _ in range(2))
         self._queries = np.zeros((heads, dim, dim))
-        self._rivals = [(Pairs(each), Moments(heads, dim)) for each in _with_other_ropes(layer)]
+        ropes = layer, *_with_other_ropes(layer)
+        self._by_rope = [(Pairs(each), Moments(heads, dim)) for each in ropes]
 
     def add(self, q: Floats, k: Floats, v: Floats) -> None:
         """One text from its start, as `Step.write` and `Step.attend` take it."""
@@ -58,8 +60,10 @@ class Learner:
         self._first_keys.add(k[:1])
         self._first_values.add(v[:1])
         self._values.add(v[1:])
-        for pairs, moments in ((self._pairs, self._keys), *self._rivals):
-            moments.add(pairs.turned(k[1:], back))
+        self._keys.add(self._pairs.turned(k[1:], back))
+        for pairs, moments in self._by_rope:
+            if moments.count < _CHECKED_KEYS:
+                moments.add(pairs.turned(k[1:], back))
         by_kv_head = q.reshape(len(q), self._layer.kv_heads, -1, q.shape[2])
         for head, total in enumerate(self._queries):
             total += self._query_moment(by_kv_head[:, head], k[:, head], v[:, head])
@@ -141,21 +145,25 @@ class Learner:
 
     def _require_right_rope(self) -> None:
         """Under the wrong RoPE, a mean would point the wrong way at other positions."""
-        least = min((moments.variance.sum() for _, moments in self._rivals), default=np.inf)
-        if self._keys.variance.sum() > _WRONG_ROPE * least + 1e-6 * (self._keys.mean**2).sum():
+        own, *others = (moments.variance.sum() for _, moments in self._by_rope)
+        if own > _WRONG_ROPE * min(others) + 1e-6 * (self._keys.mean**2).sum():
             raise UnsupportedError(
                 f"the keys of layer {self._number} do not turn as its {self._layer.rope} says, so "
-                "a calibration cannot follow them; check dims and interleaved, and give keys "
-                "after RoPE"
+                "a calibration cannot follow them; check its theta, scaling, dims and "
+                "interleaved, and give keys after RoPE"
             )
 
 
 def _with_other_ropes(layer: Attention) -> list[Attention]:
-    """The usual mistakes: the other way to pair channels, or all, half or none of them turning."""
+    """The usual mistakes: other pairs, another number of them, another base, or no scaling."""
     rope = layer.rope or Rope(dims=0)
     sizes = {layer.head_dim // 2 * 2, layer.head_dim // 4 * 2, 0} - {rotated_dims(layer)}
     ropes = [Rope(rope.theta, dims=dims, interleaved=rope.interleaved) for dims in sizes]
     ropes.append(replace(rope, interleaved=not rope.interleaved))
+    if dims := rotated_dims(layer):
+        bases = (rope_speeds(Rope(theta), dims) for theta in (1e4, 1e5, 5e5, 1e6, 1e7))
+        scaled = (rope_speeds(rope, dims) / factor for factor in (2, 4, 8))
+        ropes += [replace(rope, frequencies=speeds) for speeds in (*bases, *scaled)]
     return [replace(layer, rope=each) for each in ropes]
 
 

@@ -84,6 +84,7 @@ def run(arguments: argparse.Namespace) -> int:
     tokens = _tokens(
         arguments, model, tokenizer.encode(text[: wanted * quality.CHARACTERS_A_TOKEN])
     )
+    settings = _measurable(settings, len(tokens), arguments.settings == DEFAULT_SETTINGS)
     context = arguments.context or len(tokens)
     bits = {setting: setting.bits(model, context) for setting in settings}
 
@@ -135,6 +136,14 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
         if os.path.isdir(_real(path)) or not os.path.isdir(os.path.dirname(_real(path))):
             raise kv.InvalidInputError(f"cannot write {path}: name a file in a folder that exists")
         taken.add(_real(path))
+    if (path := arguments.save_calibration) and os.path.isfile(_real(path)):
+        try:
+            if os.path.getsize(_real(path)):
+                kv.Calibration.load(path)
+        except kv.KVCacheError:
+            raise kv.InvalidInputError(
+                f"{path} exists and is no calibration, so it is not overwritten; name another"
+            ) from None
 
 
 def _real(path: str) -> str:
@@ -163,6 +172,17 @@ def _tokens(arguments: argparse.Namespace, model: engine.Model, text: list[int])
             f"the text has {len(text):,} tokens, and this needs {least:,}; give a longer --text"
         )
     return text[: arguments.tokens or min(DEFAULT_TOKENS, longest)]
+
+
+def _measurable(settings: list[Setting], tokens: int, are_defaults: bool) -> list[Setting]:
+    """A short text would be mostly exact rows, and would say nothing of the quantised ones."""
+    too_exact = [each for each in settings if 4 * each.exact_recent > tokens]
+    if too_exact and not are_defaults:
+        raise kv.InvalidInputError(
+            f"{too_exact[0]} keeps too much of {tokens:,} tokens exact to be judged on them; "
+            f"give --tokens {4 * too_exact[0].exact_recent} or more"
+        )
+    return [each for each in settings if each not in too_exact]
 
 
 def _calibrate(

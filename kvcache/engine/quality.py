@@ -116,7 +116,8 @@ class Trial:
     def _run(self, settings: dict[str, Any], progress: Progress) -> Iterator[_Step]:
         model, tokens = self._model, self._tokens
         with kv.Cache(model.layers, len(tokens), prefix_caching=False, **settings) as cache:
-            with cache.begin(tokens[:_DECODED]) as seq:  # so that no compiling is timed
+            warm_up = tokens[: settings.get("exact_recent", 0) + 2 * _DECODED]
+            with cache.begin(warm_up) as seq:  # so that no compiling is timed
                 model.prefill(cache, seq)
             with cache.begin(tokens[:-_DECODED]) as seq:
                 for chunk in [*seq.chunks(), *np.array(tokens[-_DECODED:])[:, None]]:

@@ -110,7 +110,14 @@ def test_bad_samples_are_named(samples, message):
 
 @pytest.mark.parametrize(
     ("said", "real"),
-    [({}, {"interleaved": True}), ({}, {"dims": 0}), ({"dims": 0}, {}), ({}, {"dims": 32})],
+    [
+        ({}, {"interleaved": True}),
+        ({}, {"dims": 0}),
+        ({"dims": 0}, {}),
+        ({}, {"dims": 32}),
+        ({}, {"theta": 1e6}),
+        ({}, {"frequencies": 1e4 ** -(np.arange(32) / 32) / 4}),
+    ],
 )
 def test_keys_that_turn_otherwise_than_their_layer_says_are_refused(said, real):
     sample = qkv(replace(LAYER, rope=kv.Rope(**real)), range(256))

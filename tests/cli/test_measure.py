@@ -100,6 +100,8 @@ def test_a_text_gives_one_result_however_it_was_saved(measure, tmp_path, saved):
         (["--calibration-text", "text"], "would flatter"),
         (["--calibration", "text"], "not saved by kvcache"),
         (["--save-calibration", "text"], "would be overwritten"),
+        (["--save-calibration", "model/config.json"], "is not overwritten"),
+        (["--settings", "q8_0+500"], "--tokens 2000 or more"),
         (["--plot", "no/such.png"], "a folder that exists"),
     ],
 )
