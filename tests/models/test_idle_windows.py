@@ -6,6 +6,7 @@ import kvcache as kv
 from kvcache import engine
 from kvcache.layers import attention_layers
 from kvcache.models.families import FAMILIES
+from kvcache.models.sources import any_architecture
 from tests.models.samples import sized, write_gguf
 
 PHI_MOE = sized("phimoe", 32, 32, 8, sliding_window=131_072, max_position_embeddings=131_072)
@@ -34,10 +35,11 @@ def test_a_window_as_long_as_the_context_is_no_window(tmp_path, kind, window):
 
 @pytest.mark.slow
 def test_no_family_has_a_pool_for_such_a_window():
-    for name in FAMILIES.keys() - {"moshi", "nemotron-nas"}:  # one streams, and one has no defaults
+    without_defaults = {"deepseek_v41_text", "nanbeige", "nemotron-nas"}
+    for name in sorted(FAMILIES.keys() - without_defaults - {"moshi"}):  # which streams
         sizes = ["max_position_embeddings", "sliding_window"]
         sizes += ["attention_chunk_size"] * (name == "llama4_text")
-        layers = kv.layers_from_config({"model_type": name} | dict.fromkeys(sizes, 1 << 20))
+        layers = any_architecture({"model_type": name} | dict.fromkeys(sizes, 1 << 20)).layers
         assert all(pool.size < 1 << 20 for pool in kv.plan(layers, 32_768).pools), name
 
 
