@@ -36,10 +36,10 @@ class Reservations:
         for pool, cells in zip(stats.pools, copies, strict=True):
             for layer in pool.layers if len(cells) else ():
                 self._arrays.copy(layer, cells)
-        now = self._slots(seq)
-        assert now >= slots and len(now) == max(len(slots), states), f"the slots are {now}"
         self._tables.setdefault(seq, {})
         self.check(seq, max(reserved, count))
+        now = self._slots(seq)
+        assert now >= slots and len(now) == max(len(slots), states), f"the slots are {now}"
 
     def commit(
         self, batch: Mapping[kv.Sequence, list[int]], states: Mapping[kv.Sequence, int]
