@@ -35,6 +35,7 @@ class Kind(NamedTuple):
 
 
 ORDINARY = Kind(16, 100)
+BARE = Kind(0, 100)  # for a scenario that the search names
 ENLARGED = Kind(8, 150, every=12)
 LONG_LIVED = Kind(120, 4000, every=40)
 

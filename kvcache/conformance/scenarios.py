@@ -186,6 +186,28 @@ def batch(caller: Caller) -> None:
     caller.do("batch", _parts(caller))
 
 
+def decode_together(caller: Caller) -> None:
+    """Requests are prefilled apart, and decode in batches. Each in turn leaves, and goes on alone.
+
+    Half of the time all are so short that no window, chunk or block is full yet.
+    """
+    if "batch" not in caller.features:
+        return
+    random, prompts, running = caller.random, caller.prompts, []
+    most = random.choice([2, caller.setup.capacity])
+    for _ in range(random.randint(2, 3)):
+        tokens, options = caller.prompt()
+        if (seq := caller.begin(tokens[:most], fitted(options, len(tokens[:most])))) is not None:
+            caller.prefill(seq)
+            caller.grow(seq, random.randint(0, 2))
+            running.append(seq)
+    running = [seq for seq in running if seq in caller.live]
+    while running:
+        for _ in range(random.randint(1, 3)):
+            caller.do("batch", [(seq, prompts.tokens(1)) for seq in running])
+        caller.grow(running.pop(random.randrange(len(running))), 1)
+
+
 def arrivals(caller: Caller) -> None:
     """New requests, often with one prompt, get their first step in a batch with running ones."""
     if "batch" not in caller.features:
@@ -385,6 +407,7 @@ WEIGHTS: dict[Scenario, int] = {
     lookalike: 2,
     edit: 2,
     chain: 2,
+    decode_together: 2,
     arrivals: 2,
     system_prompt: 2,
     image_chat: 2,
@@ -399,6 +422,7 @@ _NEEDS: dict[Scenario, set[str]] = {
     image_chat: {"media"},
     many_adapters: {"adapter"},
     reload_weights: {"reload_weights"},
+    decode_together: {"batch"},
     arrivals: {"prompt", "batch"},
     system_prompt: {"prompt", "batch"},
 }

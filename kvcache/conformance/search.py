@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 from collections.abc import Callable, Iterable
 from random import Random
 from typing import Any
@@ -13,11 +14,13 @@ from kvcache.conformance.adapter import Setup
 from kvcache.conformance.confirm import confirmed
 from kvcache.conformance.engine import Engine, IsolatedEngine, engine_for
 from kvcache.conformance.protocols import (
+    BARE,
     ENLARGED,
     LONG_LIVED,
     ORDINARY,
     AnyRunner,
     Kind,
+    Scenario,
     protocol_of,
     run_script,
 )
@@ -130,6 +133,7 @@ class _Search:
         self._deaths: collections.Counter[int] = collections.Counter()
         self._tally: collections.Counter[tuple[str, str]] = collections.Counter()
         self._steered: collections.Counter[str] = collections.Counter()  # examples, by feature
+        self._uses: dict[Scenario, set[str]] = collections.defaultdict(set)  # features, so far
         self._done = self._hangs = self._cut_short = 0
         self._enlarges = self._description.enlarged_capacity > 0
 
@@ -139,6 +143,7 @@ class _Search:
                 self._progress(self._done, self._wanted)
             self._example()
             self._done += 1
+        self._try_scenarios_alone()
         if self._progress:
             self._progress(self._done, self._wanted)
         self._engine.close()  # a second engine may not fit beside it
@@ -168,12 +173,38 @@ class _Search:
                 if kind is not ORDINARY and len(finding.operations) > _READABLE:
                     self._look_again(finding)
 
-    def _play(self, runner: AnyRunner, kind: Kind, features: frozenset[str]) -> Violation | None:
+    def _try_scenarios_alone(self) -> None:
+        """Give what was steered round short examples, in which a known fault can hide little."""
+        trials = [
+            (turn, scenario, needs | (BASIC & self._description.features - self._left_out))
+            for turn, faults in self._avoided.items()
+            for needs in sorted(faults, key=sorted)
+            for scenario, used in self._uses.items()
+            if needs - BASIC and needs - BASIC <= used
+        ]
+        self._random.shuffle(trials)
+        for turn, scenario, features in itertools.islice(
+            itertools.cycle(trials), self._wanted // 2
+        ):
+            if self._reason_to_stop() or self._deaths[turn]:
+                continue
+            self._turn, setup = turn, self._description.setups[turn]
+            runner = self._protocol.runner(self._engine, self._description, setup)
+            if violation := self._play(runner, BARE, features, scenario):
+                self._triage.record(setup, runner.trace, violation)
+
+    def _play(
+        self, runner: AnyRunner, kind: Kind, features: frozenset[str], *more: Scenario
+    ) -> Violation | None:
         caller = self._protocol.caller(runner, features, self._random)
+        plot = self._protocol.plot(kind, self._description.features, self._random)
         try:
-            for scenario in self._protocol.plot(kind, self._description.features, self._random):
-                if len(runner.trace) < kind.operations:
-                    scenario(caller)
+            for scenario in itertools.chain(plot, more):
+                if (start := len(runner.trace)) < kind.operations:
+                    try:
+                        scenario(caller)
+                    finally:
+                        self._uses[scenario] |= self._protocol.ingredients(runner.trace[start:])
             self._protocol.wind_down(caller)
         except Violation as violation:
             self._hangs += violation.rule == "hang"

@@ -36,6 +36,21 @@ class TwoFaultsInBatches(SpoilsTwinBlocks, LosesTheRowsOfAThirdRequest):
         self.lose(feeds[2:])
 
 
+class LosesShortSequences(Hashed):
+    """As a ring might that is taken out of a batch before it has filled."""
+
+    def batch(self, feeds):
+        for feed in feeds:
+            self.step(feed)
+        LosesTheRowsOfAThirdRequest.lose(self, [feed for feed in feeds if 0 < feed.start < 4])
+
+
+class BatchesOnlyShortSequences(LosesShortSequences):
+    def batch(self, feeds):
+        assert all(0 < feed.start < 4 for feed in feeds)
+        super().batch(feeds)
+
+
 def fails(adapter, finding):
     try:
         conformance.replay(adapter, finding.setup, finding.operations, isolate=False)
@@ -61,9 +76,19 @@ def test_a_moved_image_and_a_forgotten_one_do_not_hide_each_other():
 @pytest.mark.slow
 def test_a_wrong_batch_and_one_that_spoils_the_cache_do_not_hide_each_other():
     both = type("Local", (TwoFaultsInBatches,), {})
-    report = conformance.check(both, examples=19, without=["adapter", "media", "reload_weights"])
+    report = conformance.check(both, examples=59, without=["adapter", "media", "reload_weights"])
     alone = SpoilsTwinBlocks, LosesTheRowsOfAThirdRequest
     assert shown_alone(alone, report) >= {(True, False), (False, True)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_a_crash_in_most_batches_does_not_hide_a_fault_in_short_ones(seed):
+    both = type("Local", (BatchesOnlyShortSequences,), {})
+    report = conformance.check(
+        both, seed=seed, examples=59, without=["adapter", "media", "reload_weights"]
+    )
+    assert shown_alone([LosesShortSequences], report) == {(True,), (False,)}
 
 
 def test_a_batch_that_only_prepares_a_later_one_is_shrunk_away():
