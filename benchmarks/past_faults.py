@@ -1,5 +1,7 @@
 """Cache faults that other engines had and have fixed. They were chosen before the benchmark ran."""
 
+import itertools
+import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -97,22 +99,42 @@ def _wrong_chunk(finding: Finding) -> bool:
     return _has_layer(finding, "chunk") and [n for n in names if n != "step"] == ["begin"]
 
 
-def _twin_blocks(finding: Finding) -> bool:
-    """Wrong logits after a batch in which two requests computed the same block."""
-    batches = [rest[0] for name, *rest in finding.operations if name == "batch"]
-    has_twins = any(len({tuple(tokens) for _, tokens in parts}) < len(parts) for parts in batches)
-    return finding.rule == "logits" and has_twins
-
-
-def _state_of_an_interval(finding: Finding) -> bool:
-    """A hybrid goes wrong after a sequence has passed a checkpoint."""
-    lengths: dict[int, int] = {}
+def _requests(finding: Finding) -> list[list[list[int]]]:
+    """For each step or batch, the whole of each of its sequences. OpenVINO is sent just these."""
+    tokens: dict[int, list[int]] = {}
+    passes = []
     for name, *rest in finding.operations:
-        for seq, tokens in {"step": [rest], "batch": rest[0]}.get(name, ()):
-            lengths[seq] = lengths.get(seq, 0) + len(tokens)
-    return (
-        finding.setup.options["hybrid"]
-        and max(lengths.values()) >= finding.setup.checkpoint_interval
+        if parts := {"step": [rest], "batch": rest[0]}.get(name):
+            tokens |= {seq: tokens.get(seq, []) + new for seq, new in parts}
+            passes.append([tokens[seq] for seq, _ in parts])
+    return passes
+
+
+def _shared(a: list[int], b: list[int]) -> int:
+    """The length of their common prefix."""
+    return len(list(itertools.takewhile(bool, map(operator.eq, a, b))))
+
+
+def _twin_blocks(finding: Finding) -> bool:
+    """Wrong logits after a batch in which two requests computed the same new block."""
+    size, passes = finding.setup.block_size, _requests(finding)
+    for at, batch in enumerate(passes[:-1]):
+        earlier = list(itertools.chain(*passes[:at]))
+        for a, b in itertools.combinations(batch, 2):
+            cached = max((_shared(a, each) for each in earlier), default=0)
+            if a == b or _shared(a, b) // size > cached // size:
+                return finding.rule == "logits"
+    return False
+
+
+def _rows_without_a_state(finding: Finding) -> bool:
+    """A hybrid's request shares a block with an earlier one, and parts from it between states."""
+    setup, (*before, last) = finding.setup, _requests(finding)
+    return setup.options["hybrid"] and any(
+        (shared := _shared(old, new)) < min(len(old), len(new))
+        and shared % setup.checkpoint_interval >= setup.block_size
+        for old in itertools.chain(*before)
+        for new in last
     )
 
 
@@ -238,6 +260,6 @@ FAULTS = [
         f"{_OPENVINO}/pull/3854",
         "a hybrid restores its rows and its state to different lengths",
         "openvino",
-        _state_of_an_interval,
+        _rows_without_a_state,
     ),
 ]
