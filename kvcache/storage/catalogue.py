@@ -98,10 +98,12 @@ class Keys:
         lengths = {*self.edges(start, stop), stop, *(n for n in exact if start < n < stop)}
         return self._entry(PIECE, start, stop, self._links(PIECE, lengths), sources)
 
-    def checkpoint(self, served: Mask, sources: list[Source]) -> Entry:
-        """`served` says, for each length up to its own, whether it can resume there."""
+    def checkpoint(self, served: Mask, ends: list[int], sources: list[Source]) -> Entry:
+        """`served` says, for each length up to its own, whether it can resume there.
+
+        It is linked from `ends`, and from each block's end that it serves.
+        """
         length = len(served) - 1
-        ends = {first_served(served), length}
         edges = (np.flatnonzero(served[self.block :: self.block]) + 1) * self.block
         links = self._links(CHECKPOINT, {*edges.tolist(), *ends})
         blocks = {(end - 1) // self.block * self.block for end in ends} - {0}

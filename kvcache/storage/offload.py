@@ -5,7 +5,7 @@ cell is held meanwhile: each copy finds its rows in the prefix cache again, or i
 """
 
 import bisect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 import numpy as np
@@ -51,20 +51,27 @@ class Offload:
         stored = store.find([*pieces, *own.values()])
 
         within: dict[int, list[Entry | StoredEntry]] = {}  # the checkpoints, by piece
-        resumed_at = [self.sequence.reusable_length]  # lengths from which a link leads to a piece
+        new: list[Checkpoint] = []
         for each in self._checkpoints:
-            number = (each.length - 1) // size
-            entry: Entry | StoredEntry | None = stored.get(own[each.length])
+            number, entry = (each.length - 1) // size, stored.get(own[each.length])
             if entry is None or pieces[number] not in stored:
-                served = self._served(each)
-                resumed_at += each.length, first_served(served)
-                sources = [
-                    self._source(pool, span.start, span.stop, partial(self._kept, each, pool))
-                    for pool in self._prefixes.bounded
-                    for span in [each.spans[pool]]
-                ]
-                entry = keys.checkpoint(served, sources)
+                new.append(each)
+                continue
             within.setdefault(number, []).append(entry)
+            if new and keys.key(f"{CHECKPOINT} link", new[-1].length) in entry.links:
+                new.pop()  # it was stored as a pair with this one
+
+        resumed_at = [self.sequence.reusable_length]  # lengths from which a link leads to a piece
+        for first, last in self._pairs(new):
+            spans = {pool: _joined(first, last, pool) for pool in self._prefixes.bounded}
+            served = self._served(last.length, spans)
+            resumed_at += (ends := [first_served(served), first.length, last.length])
+            sources = [
+                self._source(pool, span.start, span.stop, partial(self._kept, first, last, pool))
+                for pool, span in spans.items()
+            ]
+            number = (last.length - 1) // size
+            within.setdefault(number, []).append(keys.checkpoint(served, ends, sources))
 
         with_new_links = {(each - 1) // size for each in resumed_at}
         cached = partial(self._cached, keys.chain)
@@ -77,6 +84,18 @@ class Offload:
                 yield keys.piece(start, stop, resumed_at, sources)
             if number in within:
                 yield from within[number]
+
+    def _pairs(self, checkpoints: list[Checkpoint]) -> Iterator[tuple[Checkpoint, Checkpoint]]:
+        """Each entry's first and last checkpoint, which are mostly the same one.
+
+        After a short answer, the checkpoint for a resend and that of the release have nearly the
+        same rows in their windows, so they share an entry.
+        """
+        left = checkpoints.copy()
+        while left:
+            first = left.pop(0)
+            is_close = left and all(_nearly_same(first, left[0], p) for p in self._prefixes.bounded)
+            yield first, left.pop(0) if is_close else first
 
     def _source(self, pool: Pool, start: int, stop: int, cells: Callable[[Part], Ints]) -> Source:
         """`cells` is called in the gate."""
@@ -93,22 +112,34 @@ class Offload:
             raise RowsEvicted
         return Span(0, tree.cells(cursor)).between(part.start, part.stop).cells
 
-    def _kept(self, checkpoint: Checkpoint, pool: Pool, part: Part) -> Ints:
-        if checkpoint not in self._prefixes.checkpoints.kept:
+    def _kept(self, first: Checkpoint, last: Checkpoint, pool: Pool, part: Part) -> Ints:
+        if not all(each in self._prefixes.checkpoints.kept for each in (first, last)):
             raise RowsEvicted
-        return checkpoint.spans[pool].between(part.start, part.stop).cells
+        return _joined(first, last, pool).between(part.start, part.stop).cells
 
-    def _served(self, checkpoint: Checkpoint) -> Mask:
-        """For each length up to a checkpoint's own, whether a prompt can resume there from it."""
-        length, pools = checkpoint.length, self._prefixes.bounded
-        search = self.sequence.search([ResumeSource(length, checkpoint.spans)])
+    def _served(self, length: int, spans: Mapping[Pool, Span]) -> Mask:
+        """For each length up to an entry's own, whether a prompt can resume there from it."""
+        pools = self._prefixes.bounded
+        search = self.sequence.search([ResumeSource(length, dict(spans.items()))])
 
         def serves_from(start: int) -> bool:
             # Where a chunk begins no cells are needed, so one length alone says too little.
             return not (search.lacking(pools, start) or search.lacking(pools, start + 1))
 
-        earliest = max(span.start for span in checkpoint.spans.values())
+        earliest = max(span.start for span in spans.values())
         served = np.zeros(length + 1, np.bool_)
         served[bisect.bisect_left(range(length), True, earliest, key=serves_from) :] = True
         self.sequence.bidirectional.rule_out(served)
         return served
+
+
+def _nearly_same(first: Checkpoint, last: Checkpoint, pool: Pool) -> bool:
+    early, late = first.spans[pool], last.spans[pool]
+    is_near = not pool.is_state and last.length - first.length <= pool.layout.rewind
+    return is_near and early.start <= late.start <= early.stop
+
+
+def _joined(first: Checkpoint, last: Checkpoint, pool: Pool) -> Span:
+    """The cells that either has."""
+    early, late = first.spans[pool], last.spans[pool]
+    return Span(early.start, np.append(early.between(early.start, late.start).cells, late.cells))

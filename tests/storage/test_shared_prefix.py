@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import kvcache as kv
-from kvcache.storage import catalogue, folder, recency, threads, writer
+from kvcache.storage import catalogue, folder, offload, recency, threads, writer
+from tests.storage.engine import Engine
 from tests.storage.test_folder import files
 from tests.storage.test_store import new
 from tests.support import slow, tokens
@@ -95,6 +96,37 @@ def test_a_request_costs_the_same_however_long_the_document(tmp_path, work, mode
         assert work.total() / count < 400  # the shortest document has 1,070 keys
     assert cache.stats().store_errors == 0
     assert stored_length(tmp_path, document + tokens(32, count), model) == length + 31
+
+
+@pytest.mark.parametrize("reach", [{"window": 64}, {"chunk": 48}])
+@pytest.mark.parametrize(("length", "answer"), [(100, 0), (95, 3), (110, 15)])
+def test_close_checkpoints_share_an_entry_that_serves_as_both(
+    tmp_path, monkeypatch, work, reach, length, answer
+):
+    layers, text = [kv.Attention(1, 2, **reach), FULL], tokens(length + answer)
+
+    def checkpoints_and_reuse(place):
+        with Engine(layers, store=place) as engine:
+            for _ in range(2):
+                work.clear()
+                engine.serve(text[:length], text[length:])
+                engine.cache.flush()
+            assert not work["put"]
+        reused = []
+        for shared in range(length - 20, len(text) + 1):
+            with Engine(layers, store=place) as engine:
+                seq = engine.cache.begin([*text[:shared], 60_000])
+                engine.assert_cold(seq)
+                reused.append(seq.reuse.length)
+                seq.release(keep=False)
+        return sum(b'"kind":"checkpoint"' in path.read_bytes() for path in files(place)), reused
+
+    together, reused = checkpoints_and_reuse(tmp_path / "together")
+    monkeypatch.setattr(offload, "_nearly_same", lambda *_: False)
+    apart, reused_apart = checkpoints_and_reuse(tmp_path / "apart")
+    assert (together, apart) == (1, 2)
+    assert np.greater_equal(reused, reused_apart).all()
+    assert (reused[19], reused[-1]) == (length - 1, len(text))
 
 
 def test_touches_never_crowd_out_new_rows(tmp_path, monkeypatch):
