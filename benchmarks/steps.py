@@ -95,6 +95,11 @@ def _work(count, pool):
     return capacity, old, _prompts(count, 1024)
 
 
+def _cost_of_events(*work):
+    on, off = _mean_steps(*(_paged_decode([FULL], *work, events=e) for e in (True, False)))
+    return on / off
+
+
 def batches(counts=(1, 16, 256)) -> Table:
     table = Table(
         "A decode step's bookkeeping",
@@ -103,7 +108,7 @@ def batches(counts=(1, 16, 256)) -> Table:
         "every new page comes from evicting an old prompt. kvcache offers an answer's tokens for "
         f"reuse when a prompt is next looked up, which is timed here after every {STEPS} steps. "
         "The last two columns are the time over kvcache's own: with a recurrent layer too, and "
-        "with a `take_events` after every step.",
+        "with a `take_events` after every step (the median of 5 runs).",
         ["batch", "pool", "kvcache", "as fast as vLLM", "hybrid", "events"],
     )
     for count, pool in itertools.product(counts, ("empty", "full")):
@@ -111,8 +116,8 @@ def batches(counts=(1, 16, 256)) -> Table:
         ours, theirs, hybrid = _mean_steps(
             _paged_decode([FULL], *work), _vllm_decode(*work), _paged_decode([FULL, STATE], *work)
         )
-        on, off = _mean_steps(*(_paged_decode([FULL], *work, events=e) for e in (True, False)))
-        ratios = theirs / ours, hybrid / ours, on / off
+        events = statistics.median(_cost_of_events(*work) for _ in range(5))
+        ratios = theirs / ours, hybrid / ours, events
         table.add(count, pool, duration(ours), *map(times, ratios))
     return table
 
