@@ -56,7 +56,7 @@ def build(target: targets.Target, without: Iterable[str]) -> type[Any]:
             finally:
                 self._engine.close()
 
-    rules = {scenario.__name__: _rule(scenario) for scenario in protocol.scenarios}
+    rules = {scenario.__name__: _rule(scenario) for scenario in protocol.scenarios(features)}
     # Hypothesis files a machine's failures in its database under the machine's name.
     return type(
         f"{adapter.__name__}Machine", (Machine,), rules | {"__module__": adapter.__module__}

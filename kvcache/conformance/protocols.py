@@ -4,7 +4,7 @@ The search, the triage, the shrinking and the report are the same for both.
 """
 
 import collections
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from random import Random
 from typing import Any, NamedTuple, TypeAlias
@@ -44,7 +44,8 @@ LONG_LIVED = Kind(120, 4000, every=40)
 class Protocol:
     runner: Callable[[Engine, Description, Setup], AnyRunner]
     caller: Callable[[Any, frozenset[str], Random], Any]
-    scenarios: Mapping[Any, int]
+    scenarios: Callable[[frozenset[str]], Iterable[Scenario]]
+    """Those that are of use to an adapter with these features."""
     plot: Callable[[Kind, frozenset[str], Random], Iterator[Scenario]]
     """The scenarios of one example, for an adapter with those features."""
     wind_down: Scenario
@@ -100,7 +101,7 @@ def _scheduler_plot(kind: Kind, features: frozenset[str], random: Random) -> Ite
 _CACHES = Protocol(
     runner=runner.Runner,
     caller=Caller,
-    scenarios=scenarios.WEIGHTS,
+    scenarios=scenarios.weights_for,
     plot=_cache_plot,
     wind_down=scenarios.wind_down,
     basic_operations=("begin", "step"),
@@ -115,7 +116,7 @@ _CACHES = Protocol(
 _SCHEDULERS = Protocol(
     runner=scheduler_runner.SchedulerRunner,
     caller=scheduler_scenarios.Client,
-    scenarios=scheduler_scenarios.WEIGHTS,
+    scenarios=lambda features: scheduler_scenarios.WEIGHTS,
     plot=_scheduler_plot,
     wind_down=scheduler_scenarios.wind_down,
     basic_operations=(*scheduler_runner.BASIC_OPERATIONS, "answer"),
