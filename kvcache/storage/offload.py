@@ -62,7 +62,7 @@ class Offload:
                 new.pop()  # it was stored as a pair with this one
 
         resumed_at = [self.sequence.reusable_length]  # lengths from which a link leads to a piece
-        for first, last in self._pairs(new):
+        for first, last in self._pairs(new, lambda each: not store.known.stored(own[each.length])):
             spans = {pool: _joined(first, last, pool) for pool in self._prefixes.bounded}
             served = self._served(last.length, spans)
             resumed_at += (ends := [first_served(served), first.length, last.length])
@@ -85,7 +85,9 @@ class Offload:
             if number in within:
                 yield from within[number]
 
-    def _pairs(self, checkpoints: list[Checkpoint]) -> Iterator[tuple[Checkpoint, Checkpoint]]:
+    def _pairs(
+        self, checkpoints: list[Checkpoint], is_unwritten: Callable[[Checkpoint], bool]
+    ) -> Iterator[tuple[Checkpoint, Checkpoint]]:
         """Each entry's first and last checkpoint, which are mostly the same one.
 
         After a short answer, the checkpoint for a resend and that of the release have nearly the
@@ -95,7 +97,7 @@ class Offload:
         while left:
             first = left.pop(0)
             is_close = left and all(_nearly_same(first, left[0], p) for p in self._prefixes.bounded)
-            yield first, left.pop(0) if is_close else first
+            yield first, left.pop(0) if is_close and is_unwritten(left[0]) else first
 
     def _source(self, pool: Pool, start: int, stop: int, cells: Callable[[Part], Ints]) -> Source:
         """`cells` is called in the gate."""

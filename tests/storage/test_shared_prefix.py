@@ -129,6 +129,19 @@ def test_close_checkpoints_share_an_entry_that_serves_as_both(
     assert (reused[19], reused[-1]) == (length - 1, len(text))
 
 
+def test_a_resend_is_not_left_to_a_close_checkpoint_that_was_stored_with_fewer_rows(tmp_path):
+    layers, text = [kv.Attention(1, 2, window=32), FULL], tokens(150)
+    with Engine(layers, store=tmp_path) as engine:
+        with engine.cache.begin(text[:70]) as seq:
+            engine.prefill(seq)
+            for token in [*text[70:110], *[60_000] * 15]:
+                engine.append(seq, [token])
+            seq.truncate(110)  # which uses up the rows that its window had to spare
+        engine.serve(text[:106], text[106:])
+    with Engine(layers, store=tmp_path) as engine:
+        assert engine.serve(text[:106]).length == 105
+
+
 def test_touches_never_crowd_out_new_rows(tmp_path, monkeypatch):
     document = tokens(8192)
     with opened(tmp_path) as cache:
