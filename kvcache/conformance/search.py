@@ -119,6 +119,7 @@ class _Search:
     ) -> None:
         self._name, self._engine, self._seed, self._progress = target, engine, seed, progress
         self._description, self._left_out = engine.describe(), left_out
+        self._allowed = self._description.features - left_out
         self._protocol = protocol_of(self._description)
         self._wanted, self._most_findings = examples or self._description.examples, max_findings
         # An adapter of a slow engine has few examples, and so gets little shrinking.
@@ -134,7 +135,7 @@ class _Search:
         self._tally: collections.Counter[tuple[str, str]] = collections.Counter()
         self._steered: collections.Counter[str] = collections.Counter()  # examples, by feature
         self._uses: dict[Scenario, set[str]] = collections.defaultdict(set)  # features, so far
-        self._done = self._hangs = self._cut_short = 0
+        self._done = self._hangs = self._cut_short = self._short = self._short_failed = 0
         self._enlarges = self._description.enlarged_capacity > 0
 
     def run(self, can_confirm: bool) -> Report:
@@ -176,7 +177,7 @@ class _Search:
     def _try_scenarios_alone(self) -> None:
         """Give what was steered round short examples, in which a known fault can hide little."""
         trials = [
-            (turn, scenario, needs | (BASIC & self._description.features - self._left_out))
+            (turn, scenario, (needs | BASIC) & self._allowed)
             for turn, faults in self._avoided.items()
             for needs in sorted(faults, key=sorted)
             for scenario, used in self._uses.items()
@@ -190,7 +191,9 @@ class _Search:
                 continue
             self._turn, setup = turn, self._description.setups[turn]
             runner = self._protocol.runner(self._engine, self._description, setup)
+            self._short += 1
             if violation := self._play(runner, BARE, features, scenario):
+                self._short_failed += 1
                 self._triage.record(setup, runner.trace, violation)
 
     def _play(
@@ -221,7 +224,7 @@ class _Search:
         """
         setup, features = (
             self._description.setups[self._turn],
-            self._protocol.ingredients(long.operations),
+            self._protocol.ingredients(long.operations) & self._allowed,
         )
         for _ in range(_SECOND_LOOKS):
             if not self._engine.alive:
@@ -255,7 +258,7 @@ class _Search:
         It seldom has all that a known fault needs, and never where that costs a restart.
         """
         random, share = self._random, self._random.choice([0.6, 0.9, 1.0])
-        allowed = sorted(self._description.features - self._left_out)
+        allowed = sorted(self._allowed)
         chosen = {f for f in allowed if random.random() < (0.9 if f in BASIC else share)}
         if kind is not ORDINARY:  # these are too few to waste
             chosen |= BASIC.intersection(allowed)
@@ -271,7 +274,9 @@ class _Search:
         """What may hide another fault. Like `gaps`, it lists for each reason what was missed."""
 
         def with_counts(name: str, examples: int) -> str:
-            done = f" ({self._tally[name, 'done']:,} done)" * (name in self._protocol.operations)
+            done = f" ({self._tally[name, 'done']:,} done in all)" * (
+                name in self._protocol.operations
+            )
             return f"{name} in {examples:,} of {self._done:,} examples{done}"
 
         dropped = sum(deaths >= _MOST_DEATHS for deaths in self._deaths.values())
@@ -280,11 +285,14 @@ class _Search:
             "steered round, to avoid a finding": [
                 with_counts(*each) for each in sorted(self._steered.items())
             ],
-            "cut short by a finding": (
-                [f"the rest of {self._cut_short:,} of {self._done:,} examples"]
-                if self._cut_short
-                else []
-            ),
+            "cut short by a finding": [
+                f"the rest of {count:,} of {total:,} {name}"
+                for count, total, name in (
+                    (self._cut_short, self._done, "examples"),
+                    (self._short_failed, self._short, "further short ones"),
+                )
+                if count
+            ],
             f"given no more examples once the engine had died {_MOST_DEATHS} times in each": (
                 [f"{dropped} of {setups} set-ups"] if dropped and setups > 1 else []
             ),

@@ -14,7 +14,7 @@ RULES = {
     "refusal": "an operation that is refused or aborted changes nothing",
     "answer": "a client gets the tokens that the model chose: in order, once, and to the end",
     "progress": "every request ends",
-    "leak": "when no sequence is live, nothing is in use",
+    "leak": "when no sequence or request is live, nothing is in use",
     "audit": "the cache passes its own audit",
     "crash": "the engine does not crash",
     "hang": "the engine answers",

@@ -16,6 +16,7 @@ from tests.support import slow
 FAULTS = {
     "work in flight": [
         "a cancel publishes what its pass in flight was to write",
+        "a cancelled pass publishes freed blocks",
         "a cancel leaks what its pass in flight writes to",
         "a hit on a running request's block takes no reference",
         "a pass in flight gets the table of its slot's next owner",

@@ -115,8 +115,10 @@ def test_an_operation_that_was_steered_round_is_listed_with_its_counts():
     report = conformance.check(type("Local", (adapters.CannotBatch,), {}))
     (line,) = (line for line in report.not_checked if "steered round" in line)
     assert line.startswith("batch in ")
-    assert f"of 20 examples ({report.operations['batch']['done']} done)" in line
-    assert any("cut short by a finding" in line for line in report.not_checked)
+    done = report.operations.get("batch", {}).get("done", 0)
+    assert f"of 20 examples ({done} done in all)" in line
+    (line,) = (line for line in report.not_checked if "cut short by a finding" in line)
+    assert "of 20 examples" in line and "of 10 further short ones" in line
     assert [finding.reproduced for finding in report.findings] == [None]
 
 

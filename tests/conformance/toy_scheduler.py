@@ -307,6 +307,8 @@ class ToyScheduler(SchedulerAdapter):
                 is_back = any(other.request is request for other in self.running)
                 if is_back and self.bug("a token from before a preemption is sent twice"):
                     self.oracle.reply(request.number, sampled)
+                if request.is_cancelled and self.bug("a cancelled pass publishes freed blocks"):
+                    self.publish(run, min(computed, len(request.tokens) - 1))
                 continue
             run.in_flight.popleft()
             sampled = sampled[: request.end - len(request.tokens)]

@@ -140,6 +140,24 @@ def give_up(client: Client) -> None:
     client.follow_up(client.random.choice([(tokens, identity), *client.prompts.sent[-8:]]))
 
 
+def give_up_when_full(client: Client) -> None:
+    """A request is cancelled in a full cache, so its room is taken at once. Then it comes back."""
+    if "cancel" not in client.features:
+        return
+    random, capacity = client.random, client.setup.capacity
+    client.do("drain")
+    length = random.randint(capacity // 4, capacity // 2)
+    number = client.send(*client.prompts.stranger(length), capacity // 3)
+    turn = client.prompts.sent[-1]
+    client.send_stranger(capacity - length - random.randint(capacity // 8, capacity // 3), 4)
+    client.send_stranger(random.randint(0, capacity // 4), 1)
+    client.wait(*range(4, 12))
+    client.do("cancel", number)
+    client.send_stranger(random.randint(0, capacity // 4), 1)
+    client.wait(1, 2, 3)
+    client.follow_up(turn)
+
+
 def cancel(client: Client) -> None:
     """Any request, in whatever state it is."""
     for _ in range(client.random.randint(1, 3)):
@@ -266,6 +284,7 @@ WEIGHTS: dict[Callable[[Client], None], int] = {
     **dict.fromkeys([request, burst, conversation, lookalike, cancel, delay, fail], 1),
     **dict.fromkeys([give_up, overtake, come_back, reload_weights], 1),
     crowd: 2,
+    give_up_when_full: 2,
     interrupt: 3,
 }
 """Every scenario, and how often `check` picks it."""
