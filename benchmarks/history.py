@@ -22,7 +22,7 @@ from tests.integration import vllm_install
 MISSES = """\
 Why it misses:
 
-- 503 is in no release, so it was listed by mistake.
+- 503's fault is in no release.
 - 3854 is hidden by [faults that are still open](findings.md#openvino-genai), which end most \
 examples early."""
 

@@ -61,11 +61,11 @@ def quality() -> Table:
     table = Table(
         "Quality",
         "SmolLM2-Instruct (heads of 64) on the start of Python's language reference, as `kvcache "
-        "measure` runs it. Each cell is the mean KL divergence from an f32 cache over the second "
-        "half, and its ratio to that of rq4_0, llama.cpp's 4-bit cache. Calibrations are learnt "
-        "from four pieces of 512 tokens of argparse's source. `+32` is `exact_recent`. Bits are "
-        f"all that a default cache of {LONG:,} tokens allocates. Top-1 and the plot are of the "
-        "first run.",
+        "measure` runs it. Each cell is the mean KL divergence from an f32 cache over up to 2,048 "
+        "tokens of the second half, and its ratio to that of rq4_0, llama.cpp's 4-bit cache. "
+        "Calibrations are learnt from four pieces of 512 tokens of argparse's source. `+32` is "
+        f"`exact_recent`. Bits are all that a default cache of {LONG:,} tokens allocates. Top-1 "
+        "and the plot are of the first run.",
         ["setting", "bits", "top-1", *(f"{size}, {tokens:,} tokens" for size, tokens in RUNS)],
     )
     first = next(iter(RUNS))
