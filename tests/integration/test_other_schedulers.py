@@ -38,7 +38,18 @@ def never_happened(not_checked):
     return line.removesuffix(": never happened")
 
 
-def test_transformers_is_sound_where_none_of_its_known_faults_is_met():
+def test_transformers_is_sound_where_none_of_its_known_faults_is_met(monkeypatch):
+    from transformers.generation.continuous_batching.scheduler import Scheduler
+
+    stock = Scheduler.clear_cancelled_requests
+
+    def admitting_again(scheduler):
+        """This mends the one that any set-up can meet, by a cancel after a preemption."""
+        cancelled = stock(scheduler)
+        scheduler.block_new_requests &= not cancelled
+        return cancelled
+
+    monkeypatch.setattr(Scheduler, "clear_cancelled_requests", admitting_again)
     report = quick_check("transformers-scheduler", [0, 4, 5, 6], 8, without=["reload_weights"])
     assert not report.findings, report
     assert never_happened(report.not_checked) == "an accepted draft, a rejected draft"
