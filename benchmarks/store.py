@@ -91,7 +91,7 @@ def _requests(layers, length, count, place, clock):
     return seconds / count
 
 
-def transfer(runs=7, clock=time.perf_counter):
+def transfer(runs=21, clock=time.perf_counter):
     table = Table(
         "A store through a transfer",
         "`begin` of a 4,096-token prompt from a folder, with the cache's own tensors, and the time "

@@ -112,9 +112,10 @@ class Transfer:
         return [each[layer][cells].view(torch.uint8).cpu() for each in (model.keys, model.values)]
 
     def write(self, layer, cells, k, v):
+        """torch copies element by element, so both sides are viewed as 8 bytes to an element."""
         model = self.engine.worker.model
-        k, v = (torch.tensor(each).view(model.model.dtype) for each in (k, v))
-        self.assign(cells, [(model.keys[layer], k), (model.values[layer], v)])
+        pairs = (model.keys[layer], torch.tensor(k)), (model.values[layer], torch.tensor(v))
+        self.assign(cells, [[each.view(torch.int64) for each in pair] for pair in pairs])
 
     def read_state(self, layer, slot):
         return {"conv": self.engine.worker.model.states[layer][slot].float().cpu()}
