@@ -39,9 +39,9 @@ BENCHMARKS = {
     run.__name__: run
     for run in (
         *(attention.fastest, attention.decode, attention.formats, batches.short, batches.shared),
-        *(attention.turns, attention.threads, attention.prefill, codecs.codecs),
+        *(attention.threads, attention.prefill, codecs.codecs),
         prefixes.prefixes,
-        *(steps.batches, steps.tables),
+        steps.batches,
         *(crowds.growth, startup.startup, soak.soak, real_verdicts.real_verdicts),
         *(quality.quality, calibrated.calibrated),
         *(attach.attach, attach.cuts, store.store, store.document),

@@ -86,7 +86,7 @@ def decode() -> Table:
         ["heads", "tokens", *COMMON_FORMATS],
     )
     others = (16, 4, 64), (16, 4, 256), (4, 4, 256)
-    cases = [(LLAMA, SHORT), (LLAMA, LONG), *((shape, MEDIUM) for shape in others)]
+    cases = [(LLAMA, SHORT), *((shape, MEDIUM) for shape in others)]
     for (shape, tokens), pairs in _common_formats(cases, ik=False).items():
         table.add(_label(shape), tokens, *_cells(pairs))
     return table
@@ -120,39 +120,6 @@ def formats() -> Table:
     return table
 
 
-def turns() -> Table:
-    table = Table(
-        "Sequences grown in turns",
-        "Decode attention (32/8 heads of 128) on one of 8 sequences that each grew to 4,096 "
-        "tokens a token at a time, beside one written in a single step. In a full cache, every "
-        "new cell came from evicting an old prompt.",
-        ["format", "cache", "in turns", "contiguous", "ratio"],
-    )
-    (k, v), q = normal(2, 4096, 8, 128), normal(1, 32, 128)
-    for name, full in (("f16", False), ("f16", True), ("q8_0", True)):
-        cache = kv.Cache([kv.Attention(8, 128)], 8 * len(k), k=name, v=name, threads=1)
-        for number in range(8 * full):
-            with cache.begin() as old, cache.step({old: [number] * len(k)}) as step:
-                step.write(0, k, v)
-        live = [cache.begin(salt=number) for number in range(8)]
-        for at in range(len(k) - 1):
-            with cache.step({seq: [0] for seq in live}) as step:
-                step.write(0, k[[at] * 8], v[[at] * 8])
-        step = cache.step({live[3]: [0]})
-        step.write(0, k[-1:], v[-1:])
-        grown, whole = functools.partial(step.attend, 0, q), attender(name, k, v, q)
-        assert grown().tobytes() == whole().tobytes()
-        a, b = in_turns(grown, whole)
-        table.add(
-            name,
-            "full" if full else "empty",
-            duration(a),
-            duration(b),
-            times(a / b),
-        )
-    return table
-
-
 def threads() -> Table:
     torch = peer("torch")
     table = Table(
@@ -162,11 +129,7 @@ def threads() -> Table:
         ["heads", "format", "two", "one", "ratio"],
     )
     before = torch.get_num_threads()
-    for (heads, kv_heads, dim), name in (
-        (LLAMA, "f16"),
-        (LLAMA, "q8_0"),
-        ((8, 1, 256), "q4_0"),
-    ):
+    for (heads, kv_heads, dim), name in (LLAMA, "f16"), ((8, 1, 256), "q4_0"):
         (k, v), q = normal(2, 65_536, kv_heads, dim), normal(1, heads, dim)
         calls = [attender(name, k, v, q, threads) for threads in (2, 1)]
         assert calls[0]().tobytes() == calls[1]().tobytes()
@@ -193,9 +156,7 @@ def prefill() -> Table:
     before = torch.get_num_threads()
     torch.set_num_threads(1)
     mask = torch.ones(512, 4096, dtype=torch.bool).tril(4096 - 512)
-    for (heads, kv_heads, dim), name in zip(
-        [LLAMA, (16, 4, 64), (16, 4, 256), UNGROUPED], ("f32", "q8_0", "tq4", "f16"), strict=True
-    ):
+    for (heads, kv_heads, dim), name in (LLAMA, "f32"), ((16, 4, 64), "q8_0"):
         (k, v), q = normal(2, 16_384, kv_heads, dim), normal(512, heads, dim)
         short, long = attender(name, k[:4096], v[:4096], q), attender(name, k, v, q)
         tensors = (torch.tensor(x[:4096]).transpose(0, 1).contiguous()[None] for x in (q, k, v))

@@ -7,7 +7,7 @@ import numpy as np
 import kvcache as kv
 from benchmarks.harness import Table, duration, in_turns, normal, times
 
-SHAPES = [(32, 8, 128), (28, 4, 128), (8, 8, 128), (9, 3, 64)]
+SHAPES = [(32, 8, 128), (9, 3, 64)]
 CONTEXTS = (2048, 16_384)
 
 

@@ -7,7 +7,9 @@ import numpy as np
 import kvcache as kv
 from benchmarks import ggml
 from benchmarks.harness import Table, in_turns, normal, times
-from kvcache.tensors.formats.table import FORMATS
+
+FORMATS = "f16", "bf16", "q8_0", "fp8", "q5_0", "q4_0", "iq4_nl", "tq4", "rq4_0"
+"""The others have the kernels of one of these, with small changes."""
 
 SIZES = {"2 MiB": (512, 8, 128), "64 MiB": (16_384, 8, 128)}
 
@@ -24,7 +26,7 @@ def codecs() -> Table:
         ["format", *(f"{verb}, {size}" for verb in ("quantise", "dequantise") for size in SIZES)],
     )
     inputs = [normal(*shape) for shape in SIZES.values()]
-    for name in [name for name in FORMATS if name != "f32"]:
+    for name in FORMATS:
         table.add(name, *(_cell(name, x, packing) for packing in (True, False) for x in inputs))
     return table
 

@@ -1,4 +1,4 @@
-"""The books of a decode step for a whole batch: beside vLLM's, and with a page table."""
+"""The books of a decode step for a whole batch, beside vLLM's."""
 
 import functools
 import itertools
@@ -17,13 +17,6 @@ def _prompts(count, length, first=0):
     return [[number, *range(length - 1)] for number in range(first, first + count)]
 
 
-def _decode(cache, live, table=False):
-    step = cache.step({seq: [7] for seq in live})
-    if table:
-        step.table(0)
-    step.commit()
-
-
 def _reserve_and_commit(cache, live, has_state):
     """With a state, the engine updates one reserved slot in place, and hands none over."""
     states = int(has_state)
@@ -38,16 +31,6 @@ def _committed(cache, prompt, has_state):
         seq.reserve(len(chunk), states=int(has_state))
         cache.commit({seq: chunk}, states={seq: seq.slots()[1][0]} if has_state else None)
     return seq
-
-
-def _prefilled(cache, prompts, table=False):
-    live = [cache.begin(prompt) for prompt in prompts]
-    for seq in live:
-        for chunk in seq.chunks():
-            with cache.step({seq: chunk}) as step:
-                if table:
-                    step.table(0)
-    return live
 
 
 def _mean_steps(*calls):
@@ -119,23 +102,4 @@ def batches(counts=(1, 16, 256)) -> Table:
         events = statistics.median(_cost_of_events(*work) for _ in range(5))
         ratios = theirs / ours, hybrid / ours, events
         table.add(count, pool, duration(ours), *map(times, ratios))
-    return table
-
-
-def tables() -> Table:
-    table = Table(
-        "A step with its table",
-        'A decode `step` of sequences of 4,096 tokens, with `tensors="external"` and pages of 16, '
-        "beside one with `tensors=False`, which builds no table.",
-        ["batch", "time", "ratio"],
-    )
-    for count in (16, 256):
-        paged = kv.Cache([FULL], 5000 * count, tensors="external", page_size=16)
-        plain = kv.Cache([FULL], 5000 * count, tensors=False)
-        live = _prefilled(paged, _prompts(count, 4096), table=True)
-        with_table, without = _mean_steps(
-            functools.partial(_decode, paged, live, table=True),
-            functools.partial(_decode, plain, _prefilled(plain, _prompts(count, 4096))),
-        )
-        table.add(count, duration(with_table), times(with_table / without))
     return table
