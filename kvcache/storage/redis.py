@@ -27,7 +27,7 @@ _IGNORED_OPTIONS = ("decode_responses", "encoding", "encoding_errors", "max_conn
 _MEMORY_SHARE = 0.5  # of its machine, that a server with no `maxmemory` is filled to
 _BYTES_BETWEEN_CHECKS = 64 << 20
 _EVICT = "let it evict with maxmemory-policy allkeys-lru"
-_COMMANDS = "+get +getrange +set +del +strlen"
+_COMMANDS = "+get +getrange +set +del +strlen +info"
 
 
 class Redis:

@@ -256,10 +256,17 @@ def test_a_user_with_just_the_documented_commands_hits_and_heals(store, nodes):
 
 def test_a_user_who_lacks_any_of_them_is_refused_at_construction(store, nodes):
     rules = documented_rules(nodes)
-    for lacking in set(rules) - {"+asking"}:  # which is sent only while a slot moves
+    # ASKING is sent only while a slot moves, and many hosts forbid INFO.
+    for lacking in set(rules) - {"+asking", "+info"}:
         with pytest.raises(kv.InvalidInputError, match="its ACL needs") as refusal:
             new(user_with(nodes, [rule for rule in rules if rule != lacking]))
         assert all(rule in str(refusal.value) for rule in rules)
+
+
+def test_a_user_who_may_not_ask_for_info_still_hits(store, nodes):
+    rules = documented_rules(nodes)
+    rules.remove("+info")
+    assert hits(user_with(nodes, rules))
 
 
 def test_a_server_that_could_never_give_a_hit_is_refused_at_construction(server):
@@ -282,7 +289,7 @@ def test_a_full_server_opens_and_is_read(server):
 
 def test_a_server_with_no_limit_is_not_filled_until_it_is_killed(store, nodes, monkeypatch, caplog):
     monkeypatch.setattr(backend, "_MEMORY_SHARE", 1e-9)
-    with new(store) as cache:
+    with new(user_with(nodes, documented_rules(nodes))) as cache:
         serve(cache, tokens(600))
     assert "set a maxmemory" in caplog.text
     assert not any(node.client.keys() for node in nodes)
