@@ -58,6 +58,10 @@ CHANGES = {
         "loop_config": {"core_start": 2, "core_end": 6},
         "n_layers_per_attn_res_block": 2,
     },
+    "phi4_multimodal": {  # its towers are never run, and at full size take long to build
+        "vision_config": {"num_hidden_layers": 1},
+        "audio_config": {"num_blocks": 1},
+    },
     "gpt_neo": {"attention_types": [[["global", "local"], 4]]},
     "gptj": {"rotary_dim": 16},
     "codegen": {"rotary_dim": 16},
